@@ -1,0 +1,1 @@
+"""The operators that repairs insert: Triton on CUDA, ATen elsewhere."""

@@ -1,0 +1,1 @@
+"""When rules run, and every contact with the private hooks of torch's compiler."""

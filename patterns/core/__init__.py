@@ -1,0 +1,1 @@
+"""The matcher and the editing tools that the rules share."""

@@ -1,0 +1,1 @@
+"""GPU benchmarks. Run one from the repository root: `python -m benchmarks.embeddings`."""

@@ -1,0 +1,101 @@
+"""How every benchmark measures and reports. Times are in microseconds, sizes in bytes."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+Work = Callable[[], object]
+
+_WARMUP_CALLS = 3
+_FLUSH_BYTES = 256 << 20  # several times any current L2 cache
+_COPY_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Check:
+    """A target, and what was measured against it."""
+
+    target: str
+    measured: str
+    met: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    """One piece of work, measured for this backend and for its peers. `floor` is the best the hardware allows."""
+
+    work: str
+    unit: str
+    ours: float
+    peers: dict[str, float]
+    floor: float | None = None
+    checks: list[Check] = field(default_factory=list)
+
+
+def gpu_time(fn: Work, calls: int = 10) -> float:
+    """Mean time that one call keeps the GPU busy, summed from the profiler, with L2 flushed before each call."""
+    _warm_up(fn)
+    # The flush is told apart by its kernel's name, so it is an operation that no benchmark has a use for.
+    flush = torch.zeros(_FLUSH_BYTES // 8, dtype=torch.int64, device="cuda").bitwise_not_
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for _ in range(calls):
+            flush()
+            fn()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    measured = [event for event in events if not ("bitwise_not" in event.name and "long" in event.name)]
+    if not measured or not 0 < len(events) - len(measured) <= calls:
+        raise RuntimeError("the profile holds no GPU work that can be told from the cache flush")
+    return sum(event.device_time for event in measured) / calls
+
+
+def wall_time(fn: Work, calls: int = 200) -> float:
+    """Median time from the start of one call until the GPU has finished it."""
+    _warm_up(fn)
+    samples = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        fn()
+        torch.cuda.synchronize()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples) * 1e6
+
+
+def peak_memory(fn: Work) -> int:
+    """The most GPU memory that one call holds at once, its result included."""
+    _warm_up(fn)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@cache
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written, per second, by a large copy."""
+    source = torch.zeros(_COPY_BYTES, dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * _COPY_BYTES / gpu_time(lambda: target.copy_(source)) * 1e6
+
+
+def show(rows: Iterable[Row]) -> None:
+    """Print each row, with its peers and its targets."""
+    for row in rows:
+        print(row.work)
+        floor = {} if row.floor is None else {"floor": row.floor}
+        for name, value in {"fixed-inductor": row.ours, **row.peers, **floor}.items():
+            print(f"  {name:<48}{value:>12.2f} {row.unit}")
+        for check in row.checks:
+            print(f"  {'met' if check.met else 'MISSED'}: {check.target} ({check.measured})")
+
+
+def _warm_up(fn: Work) -> None:
+    for _ in range(_WARMUP_CALLS):
+        fn()
+    torch.cuda.synchronize()

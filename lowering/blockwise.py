@@ -1,0 +1,70 @@
+"""The blockwise FP8 quantizer as operators: Triton on CUDA, ATen elsewhere, with the same bits.
+
+The leading dimensions of `x` are flattened into the rows of one matrix, as a linear layer treats them. The column-wise
+layout is the row-wise layout of that matrix's transpose.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fixed_inductor.lowering.block_formats import FORMATS, BlockFormat, Layout, empty_layout, quantize_aten
+from fixed_inductor.lowering.blockwise_kernels import quantize_triton
+from fixed_inductor.lowering.fp8 import FP8_DTYPES, triton_converts
+from fixed_inductor.lowering.layouts import declare_layouts
+
+
+# Not a triton_op, which would be opened before the joint graph is built, leaving no flags to clear.
+@torch.library.custom_op("fixed_inductor::quantize_blockwise", mutates_args=())
+def quantize_blockwise(
+    x: Tensor, format: str, dtype: torch.dtype, rowwise: bool, columnwise: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Row-wise codes and scales, then column-wise codes and scales. Those of a layout that is off are empty."""
+    outputs = _allocate(x, format, dtype, rowwise, columnwise)
+    _write(x, FORMATS[format], Layout(*outputs[:2]) if rowwise else None, Layout(*outputs[2:]) if columnwise else None)
+    return outputs
+
+
+@quantize_blockwise.register_fake
+def _allocate(
+    x: Tensor, format: str, dtype: torch.dtype, rowwise: bool, columnwise: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    check_arguments(x, format, dtype)
+    rows = empty_layout(x if rowwise else x.new_empty(0, 0), FORMATS[format], dtype, columnwise=False)
+    columns = empty_layout(x if columnwise else x.new_empty(0, 0), FORMATS[format], dtype, columnwise=True)
+    return *rows, *columns
+
+
+declare_layouts(quantize_blockwise, rowwise=(0, 1), columnwise=(2, 3))
+
+
+@torch.library.custom_op("fixed_inductor::quantize_blockwise_into", mutates_args=("rowwise", "columnwise"))
+def quantize_blockwise_into(x: Tensor, format: str, rowwise: list[Tensor], columnwise: list[Tensor]) -> None:
+    """Overwrite each layout, given as [codes, scales] or as []. The caller has checked that the buffers fit `x`."""
+    _write(x, FORMATS[format], Layout(*rowwise) if rowwise else None, Layout(*columnwise) if columnwise else None)
+
+
+def check_arguments(x: Tensor, format: str, dtype: torch.dtype) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}; expected one of {list(FORMATS)}")
+    if dtype not in FP8_DTYPES:
+        raise TypeError(f"expected an FP8 type for the codes, got {dtype}")
+    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(f"expected floating-point values of 16 bits or more, got {x.dtype}")
+    if x.dim() == 0:
+        raise ValueError("expected at least one dimension")
+
+
+def _write(x: Tensor, block: BlockFormat, rowwise: Layout | None, columnwise: Layout | None) -> None:
+    layout = rowwise or columnwise
+    if layout is None or x.numel() == 0:
+        return
+    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if triton_converts(layout.codes.dtype, x.device):
+        quantize_triton(matrix, block, rowwise, columnwise)
+        return
+    if rowwise:
+        quantize_aten(matrix, block, rowwise)
+    if columnwise:
+        quantize_aten(matrix.T, block, columnwise)

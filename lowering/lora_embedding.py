@@ -1,0 +1,157 @@
+"""An embedding lookup plus its low-rank delta, as one kernel."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from fixed_inductor.lowering.ids import check_ids, load_ids
+
+
+def lora_embedding(
+    ids: Tensor,
+    weight: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    scale: float = 1.0,
+    *,
+    padding_idx: int | None = None,
+    lora_padding_idx: int | None = None,
+) -> Tensor:
+    """`F.embedding(ids, weight, padding_idx) + (F.embedding(ids, lora_a, lora_padding_idx) @ lora_b) * scale`.
+
+    `weight` is [rows, width], `lora_a` is [rows, rank] and `lora_b` is [rank, width], with any strides. On CUDA this is
+    one kernel, which computes in float32 and rounds once. Type promotion and autocast apply as they do to the formula.
+    """
+    _check(ids, weight, lora_a, lora_b, scale)
+    skip = _padding_row("padding_idx", padding_idx, weight.size(0))
+    lora_skip = _padding_row("lora_padding_idx", lora_padding_idx, weight.size(0))
+    if not _has_kernel(weight, lora_a, lora_b):
+        return F.embedding(ids, weight, padding_idx) + (F.embedding(ids, lora_a, lora_padding_idx) @ lora_b) * scale
+    if torch.is_autocast_enabled(ids.device.type):
+        lora_b = lora_b.to(torch.get_autocast_dtype(ids.device.type))
+    return _fused(ids, weight, lora_a, lora_b, scale, skip, lora_skip)
+
+
+def _has_kernel(*tables: Tensor) -> bool:
+    return all(table.is_cuda and table.dtype in (torch.float16, torch.bfloat16, torch.float32) for table in tables)
+
+
+def _check(ids: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> None:
+    tables = {"weight": weight, "lora_a": lora_a, "lora_b": lora_b}
+    check_ids(ids, **tables)
+    for name, table in tables.items():
+        if not table.is_floating_point():
+            raise TypeError(f"{name} must be floating point, got {table.dtype}")
+        if table.dim() != 2:
+            raise ValueError(f"{name} must have two dimensions, got {table.dim()}")
+    if lora_a.size(0) != weight.size(0) or lora_b.shape != (lora_a.size(1), weight.size(1)):
+        raise ValueError(
+            "expected weight [rows, width], lora_a [rows, rank] and lora_b [rank, width], got "
+            f"{list(weight.shape)}, {list(lora_a.shape)} and {list(lora_b.shape)}; "
+            "pass adapters stored as [rank, rows] and [width, rank] as `.T`"
+        )
+    if lora_a.dtype != lora_b.dtype and not torch.is_autocast_enabled(ids.device.type):
+        raise TypeError(f"lora_a and lora_b must have one dtype, got {lora_a.dtype} and {lora_b.dtype}")
+    if isinstance(scale, Tensor):
+        raise TypeError("scale must be a Python number; multiply lora_b by a tensor scale instead")
+
+
+def _padding_row(name: str, index: int | None, rows: int) -> int:
+    """The row that gets no gradient, as ATen spells it: -1 for none."""
+    if index is None:
+        return -1
+    if not -rows <= index < rows:
+        raise ValueError(f"{name} is {index}, but the table has {rows} rows")
+    return index + rows if index < 0 else index
+
+
+@triton.jit(debug=True)
+def lora_embedding_kernel(
+    out: tl.tensor,
+    ids: tl.tensor,
+    weight: tl.tensor,
+    lora_a: tl.tensor,
+    lora_b: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    ids_stride: tl.tensor,
+    weight_row_stride: tl.tensor,
+    weight_column_stride: tl.tensor,
+    a_row_stride: tl.tensor,
+    a_rank_stride: tl.tensor,
+    b_rank_stride: tl.tensor,
+    b_column_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_IDS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+) -> None:
+    tile, tiles_per_row = tl.program_id(0).to(tl.int64), tl.cdiv(WIDTH, BLOCK_WIDTH)
+    token = tile // tiles_per_row * BLOCK_IDS + tl.arange(0, BLOCK_IDS)[:, None]
+    column = tile % tiles_per_row * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    row, found = load_ids(ids + token * ids_stride, token < count, rows)
+
+    base = tl.load(weight + row * weight_row_stride + column * weight_column_stride, found & (column < WIDTH))
+    delta = tl.zeros((BLOCK_IDS, BLOCK_WIDTH), tl.float32)
+    for start in range(0, RANK, BLOCK_RANK):
+        k = start + tl.arange(0, BLOCK_RANK).to(tl.int64)
+        a = tl.load(lora_a + row * a_row_stride + k[None, :] * a_rank_stride, found & (k[None, :] < RANK), 0.0)
+        b_mask = (k[:, None] < RANK) & (column < WIDTH)
+        b = tl.load(lora_b + k[:, None] * b_rank_stride + column * b_column_stride, b_mask, 0.0)
+        delta = tl.dot(a.to(b.dtype), b, delta, input_precision="ieee")
+
+    result = base.to(tl.float32) + delta * tl.cast(scale, tl.float32)
+    tl.store(out + token * WIDTH + column, result, (token < count) & (column < WIDTH))
+
+
+@triton_op("fixed_inductor::lora_embedding", mutates_args=())
+def _fused(
+    ids: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float, padding_row: int, lora_padding_row: int
+) -> Tensor:
+    """The product is taken in `lora_b`'s dtype. The padding rows matter only to the backward."""
+    rank, width = int(lora_b.size(0)), int(lora_b.size(1))
+    out = weight.new_empty((*ids.shape, width), dtype=torch.promote_types(weight.dtype, lora_b.dtype))
+    flat, count = ids.flatten(), ids.numel()
+    block_ids, block_width = 16, min(max(triton.next_power_of_2(width), 16), 512)
+    tiles = (count + block_ids - 1) // block_ids * triton.cdiv(width, block_width)
+    with torch.cuda.device_of(ids):
+        wrap_triton(lora_embedding_kernel)[(tiles,)](
+            out, flat, weight, lora_a, lora_b, scale, count, weight.size(0),
+            *flat.stride(), *weight.stride(), *lora_a.stride(), *lora_b.stride(),
+            WIDTH=width, RANK=rank, BLOCK_IDS=block_ids, BLOCK_WIDTH=block_width, BLOCK_RANK=16,
+        )  # fmt: skip
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ids, _, lora_a, lora_b, ctx.scale, ctx.padding_row, ctx.lora_padding_row = inputs
+    ctx.save_for_backward(ids, lora_a, lora_b)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    ids, lora_a, lora_b = ctx.saved_tensors
+    ids, rows = ids.flatten(), lora_a.size(0)
+    grad = grad.reshape(ids.numel(), lora_b.size(1))
+
+    def scatter(values: Tensor, padding_row: int) -> Tensor:
+        return torch.ops.aten.embedding_dense_backward(values, ids, rows, padding_row, False)
+
+    # The scale goes on the low-rank operand of each product, which saves a pass over `grad`.
+    grad_weight = grad_a = grad_b = None
+    if ctx.needs_input_grad[1]:
+        grad_weight = scatter(grad, ctx.padding_row)
+    if ctx.needs_input_grad[2]:
+        grad_a = scatter((grad.to(lora_b.dtype) @ (lora_b.T * ctx.scale)).to(lora_a.dtype), ctx.lora_padding_row)
+    if ctx.needs_input_grad[3]:
+        grad_b = (F.embedding(ids, lora_a).T * ctx.scale).to(lora_b.dtype) @ grad.to(lora_b.dtype)
+    return None, grad_weight, grad_a, grad_b, None, None, None
+
+
+_fused.register_autograd(_backward, setup_context=_save)

@@ -85,7 +85,8 @@ def test_kernel_keeps_the_negative_zero_of_fp4():
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 def test_scales_of_every_magnitude(quant_type, dtype):
     table, ids = Table(4096, 32, quant_type, dtype), torch.arange(ROWS, device=DEVICE)
-    table.absmax = torch.randn_like(table.absmax) * 2.0 ** torch.randint_like(table.absmax, -140, 15).sub(2)
+    lowest = -140 if DEVICE == "cuda" else -100  # on a CPU, bitsandbytes' subnormals depend on the instruction set
+    table.absmax = torch.randn_like(table.absmax) * 2.0 ** torch.randint_like(table.absmax, lowest, 20)
     assert_same_bits(table.lookup(ids), table.bitsandbytes(ids))
 
 

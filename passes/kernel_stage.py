@@ -21,8 +21,9 @@ from torch._higher_order_ops.triton_kernel_wrap import (
     triton_kernel_wrapper_mutation,
 )
 from torch.fx import GraphModule, Node
+from triton._utils import type_canonicalisation_dict
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITFunction, KernelInterface, mangle_type
+from triton.runtime.jit import JITFunction, KernelInterface
 
 from fixed_inductor.passes.review import Gap, Review
 from fixed_inductor.patterns.core.location import Location, user_frames
@@ -175,10 +176,8 @@ def _arguments(node: Node) -> dict[str, Any]:
 
 
 def _pointer_type(tensor: torch.Tensor) -> tl.dtype | None:
-    try:
-        return tl.str_to_ty(mangle_type(torch.empty(0, dtype=tensor.dtype, device="cpu")), None)
-    except KeyError:
-        return None
+    element = type_canonicalisation_dict.get(str(tensor.dtype).removeprefix("torch."))
+    return tl.str_to_ty(f"*{element}", None) if element else None
 
 
 # Building the copy.

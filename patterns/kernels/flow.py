@@ -97,7 +97,7 @@ class _Call:
         self.returns: list[Value] = []
 
     def run(self) -> Value:
-        if self.block(self.frame.tree.body):
+        if self.block(self.frame.tree.body) or not self.returns:
             self.returns.append(self.graph.constant(None))
         return self.graph.merge(self.returns)
 
@@ -124,6 +124,8 @@ class _Call:
                 self.emit(Op.OTHER, [self.evaluate(value)], node)
             case ast.Return(value=result_node):
                 self.returns.append(self.evaluate(result_node) if result_node else self.graph.constant(None))
+                return False
+            case ast.Raise():
                 return False
             case ast.If():
                 return self.branch(node)
@@ -168,6 +170,9 @@ class _Call:
             self.variables = dict(before)
             if self.block(body):
                 outcomes.append(self.variables)
+            # Triton requires a variable to keep its type through a branch, even if nothing reads it afterwards.
+            for name, value in before.items():
+                self.graph.merge([value, self.variables.get(name, value)])
         names = dict.fromkeys(name for outcome in outcomes for name in outcome)
         self.variables = {name: self.graph.merge([each[name] for each in outcomes if name in each]) for name in names}
         return bool(outcomes)
@@ -262,14 +267,15 @@ class _Call:
             # By name, because Triton's interpreter replaces the functions in its modules.
             is_builtin = _is_tritons(known.__name__) and callable(member)
             return self.graph.constant(Builtin(name) if is_builtin else member)
-        if isinstance(known, tl.dtype):
+        if isinstance(known, tl.dtype) and (name == "element_ty" or hasattr(known, name)):
             return self.graph.constant(getattr(known, name, known))
         if name == "shape":
             return self.emit(Op.OTHER, [], node, label=node)
         if name == "T":
             return self.emit(Op.VIEW, [owner], node)
         value = self.emit(Op.DTYPE if name == "dtype" else Op.OTHER, [owner], node, label=name)
-        if name in ("dtype", "type") and owner.dtype:
+        # The widths of integers are not tracked.
+        if name in ("dtype", "type") and owner.dtype and not owner.dtype.is_int():
             value.constant = Constant(owner.dtype)
         return value
 
@@ -315,6 +321,7 @@ class _Call:
     def builtin(
         self, name: str, values: Mapping[int | str, Value], arguments: Mapping[int | str, ast.expr], node: ast.Call
     ) -> Value | None:
+        """`values` and `arguments` are keyed by position or by keyword. None if the call is not understood."""
         if name == "store" or name.startswith("atomic_"):
             pointer = values.get(0) or values.get("pointer")
             element = language.result_type(Op.LOAD, [pointer] if pointer else [])
@@ -323,40 +330,30 @@ class _Call:
         if name == "constexpr":
             return values.get(0)
         if name in language.MATH:
-            dtype = language.promote(list(values.values()))
-            result = Value(Op.OTHER, list(values.values()), dtype if dtype in WIDE else None, Site(self.frame, node))
-            return self.graph.add(result, label=name)
+            return self.emit(Op.MATH, list(values.values()), node, label=name)
         if not (signature := language.SIGNATURES.get(name)):
             return None
 
-        keys = {p: index if index in values else p for index, p in enumerate(signature.parameters)}
+        keys = {parameter: i if i in values else parameter for i, parameter in enumerate(signature.parameters)}
         named = {parameter: values[key] for parameter, key in keys.items() if key in values}
-        operands = [named[parameter] for parameter in signature.parameters[: signature.operands] if parameter in named]
-        op = signature.op
-        if op is Op.CAST:
-            bitcast, rounding = named.get("bitcast"), named.get("fp_downcast_rounding")
-            if bitcast and bitcast.constant != Constant(False):
-                return None
-            if rounding and rounding.constant not in (Constant(None), Constant("rtne")):
-                return None
-            operands = [named.get("input") or named.get("value") or self.graph.constant(0)]
-        elif len(operands) < signature.operands:
+        op, operands = signature.op, [named[parameter] for parameter in signature.operands if parameter in named]
+        if len(operands) < len(signature.operands) or not language.rounds_to_nearest(named):
             return None
-        elif "combine_fn" in named and not self.adds(named["combine_fn"]):
+        if "combine_fn" in named and not self.adds(named["combine_fn"]):
             op = Op.EXTREMUM
+        inputs = [*(operands or [self.graph.constant(0)]), *(each for each in values.values() if each not in operands)]
+        if op is Op.SUM and inputs[0].op is Op.TUPLE:
+            parts = [self.emit(op, [part, *inputs], node, label=name) for part in inputs[0].inputs]
+            return self.emit(Op.TUPLE, parts, node)
 
-        inputs = [*operands, *(value for value in values.values() if value not in operands)]
         result = Value(op, inputs, language.result_type(op, inputs), Site(self.frame, node))
-        if name == "make_tensor_descriptor" or "return_indices" in values:
-            result.dtype = None
         if (requested := named.get("dtype")) and requested.constant != Constant(None):
             result.dtype = requested.known if isinstance(requested.known, tl.dtype) else None
             result.dtype_site = Site(self.frame, arguments[keys["dtype"]])
-        elif op is Op.SUM and name == "sum":
+        elif name == "sum":
             result.operand_site = Site(self.frame, arguments[keys["input"]])
-        if op is Op.SUM and operands[0].op is Op.TUPLE:
-            parts = [self.emit(op, [part, *inputs], node, label=name) for part in operands[0].inputs]
-            return self.emit(Op.TUPLE, parts, node)
+        elif name == "make_tensor_descriptor" or (op is Op.SUM and result.dtype not in WIDE):
+            result.dtype = None
         return self.graph.add(result, label=name)
 
     def adds(self, combine: Value) -> bool:

@@ -5,13 +5,13 @@ A type is given only where every supported Triton agrees on it, since a repair w
 
 import ast
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
 
-from fixed_inductor.patterns.kernels.values import HALF, Op, Value
+from fixed_inductor.patterns.kernels.values import HALF, WIDE, Constant, Op, Value
 
 
 @dataclass(frozen=True)
@@ -25,38 +25,40 @@ class Builtin:
 class Signature:
     op: Op
     #: The leading parameters, by Triton's names.
-    parameters: tuple[str, ...]
-    #: How many of those carry data.
-    operands: int = 1
+    parameters: list[str]
+    #: Those among them that carry data.
+    operands: list[str]
 
 
-def _each(names: str, signature: Signature) -> dict[str, Signature]:
+def _define(names: str, op: Op, parameters: str, operands: str | None = None) -> dict[str, Signature]:
+    signature = Signature(op, parameters.split(), (parameters if operands is None else operands).split())
     return dict.fromkeys(names.split(), signature)
 
 
 SIGNATURES = {
-    **_each("cast to", Signature(Op.CAST, ("input", "dtype", "fp_downcast_rounding", "bitcast"))),
-    "full": Signature(Op.CAST, ("shape", "value", "dtype")),
-    "zeros": Signature(Op.CAST, ("shape", "dtype")),
-    **_each("broadcast_to expand_dims flip permute ravel reshape trans view", Signature(Op.VIEW, ("input",))),
-    **_each("advance max_constancy max_contiguous multiple_of", Signature(Op.VIEW, ("input",))),
-    **_each("arange make_block_ptr make_tensor_descriptor", Signature(Op.RANGE, ("base",))),
-    "load": Signature(Op.LOAD, ("pointer",)),
-    "add": Signature(Op.ADD, ("x", "y"), 2),
-    "sub": Signature(Op.SUB, ("x", "y"), 2),
-    "mul": Signature(Op.MUL, ("x", "y"), 2),
-    **_each("div_rn fast_dividef fdiv", Signature(Op.DIV, ("x", "y"), 2)),
-    "where": Signature(Op.WHERE, ("condition", "x", "y"), 3),
-    "sum": Signature(Op.SUM, ("input", "axis", "keep_dims", "dtype")),
-    "cumsum": Signature(Op.SUM, ("input", "axis", "reverse", "dtype")),
-    **_each("reduce associative_scan", Signature(Op.SUM, ("input", "axis", "combine_fn"))),
-    **_each("argmax argmin max min", Signature(Op.EXTREMUM, ("input",))),
-    **_each("dot dot_scaled", Signature(Op.DOT, ("input", "other"), 2)),
+    **_define("cast to", Op.CAST, "input dtype fp_downcast_rounding bitcast", "input"),
+    **_define("full", Op.CAST, "shape value dtype", "value"),
+    **_define("zeros", Op.CAST, "shape dtype", ""),
+    **_define("broadcast_to expand_dims flip permute ravel reshape trans view", Op.VIEW, "input"),
+    **_define("advance max_constancy max_contiguous multiple_of", Op.VIEW, "input"),
+    **_define("arange", Op.RANGE, "start end"),
+    **_define("make_block_ptr make_tensor_descriptor", Op.RANGE, "base"),
+    **_define("load", Op.LOAD, "pointer"),
+    **_define("add", Op.ADD, "x y"),
+    **_define("sub", Op.SUB, "x y"),
+    **_define("mul", Op.MUL, "x y"),
+    **_define("div_rn fast_dividef fdiv", Op.DIV, "x y"),
+    **_define("exp exp2 fast_expf", Op.EXP, "x"),
+    **_define("where", Op.WHERE, "condition x y"),
+    **_define("sum", Op.SUM, "input axis keep_dims dtype", "input"),
+    **_define("cumsum", Op.SUM, "input axis reverse dtype", "input"),
+    **_define("reduce associative_scan", Op.SUM, "input axis combine_fn", "input"),
+    **_define("max min", Op.EXTREMUM, "input"),
+    **_define("dot dot_scaled", Op.DOT, "input other"),
 }
 
-#: Elementwise functions whose result is fp32 if an operand is.
 MATH = frozenset(
-    {"abs", "ceil", "clamp", "cos", "erf", "exp", "exp2", "expm1", "floor", "fma", "log", "log1p", "log2", "maximum"}
+    {"abs", "ceil", "clamp", "cos", "erf", "expm1", "floor", "fma", "log", "log1p", "log2", "maximum"}
     | {"minimum", "pow", "rsqrt", "sigmoid", "sin", "sqrt", "sqrt_rn", "tanh"}
 )
 
@@ -83,6 +85,14 @@ OPERATORS: dict[type[ast.AST], tuple[Op, Callable[..., Any]]] = {
 }
 
 
+def rounds_to_nearest(arguments: Mapping[str, Value]) -> bool:
+    """False for a cast that reinterprets bits, or for which another rounding was chosen."""
+    ordinary = (Constant(None), Constant(False), Constant("rtne"))
+    return all(
+        arguments[name].constant in ordinary for name in ("bitcast", "fp_downcast_rounding") if name in arguments
+    )
+
+
 def scalar_type(number: object) -> tl.dtype | None:
     """The type that a Python number takes when it is assigned to a variable or passed to a kernel."""
     return {bool: tl.int1, int: tl.int32, float: tl.float32}.get(type(number))
@@ -107,8 +117,10 @@ def result_type(op: Op, inputs: Sequence[Value]) -> tl.dtype | None:
             return tl.float64 if promote(inputs) == tl.float64 else tl.float32
         case Op.SUM:
             return first if first is not None and first.is_floating() else None
-        case Op.EXTREMUM:
+        case Op.EXP | Op.EXTREMUM:
             return first if first == tl.float32 else None
+        case Op.MATH:
+            return dtype if (dtype := promote(inputs)) in WIDE else None
         case Op.BRANCH:
             return first if all(value.dtype == first for value in inputs) else None
     return None

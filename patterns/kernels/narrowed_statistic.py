@@ -17,8 +17,7 @@ def narrowed_statistics(kernel: Kernel) -> list[KernelDefect]:
             continue
         rounded = _copies(value)
         differences = _differences(rounded)
-        # The same rounding may be written twice, or be implied by a store. Any other use of it shows intent.
-        if not differences or not all(_differences(_copies(twin)) for twin in _twins(value, kernel.values)):
+        if not differences or not all(_differences(_copies(twin)) for twin in _twins(rounded, kernel.values)):
             continue
         covered.update(rounded)
 
@@ -86,7 +85,7 @@ def _terms(value: Value) -> list[Value]:
 
 
 def _accumulates(value: Value) -> bool:
-    """Whether the value is a total that a loop builds up from a constant, other than a matrix product."""
+    """Whether the value is a total of data that a loop builds up from a constant, other than a matrix product."""
     if value.op is not Op.LOOP:
         return False
     first, update = value.inputs
@@ -94,7 +93,8 @@ def _accumulates(value: Value) -> bool:
         return False
     steps = _elementwise_ancestors(update)
     adds = any(step.op is Op.ADD and value in _elementwise_ancestors(step) for step in steps)
-    return adds and not any(step.op is Op.DOT for step in steps)
+    ops = {step.op for step in steps}
+    return adds and Op.DOT not in ops and (Op.LOAD in ops or Op.SUM in ops)
 
 
 def _elementwise_ancestors(value: Value) -> list[Value]:
@@ -118,25 +118,29 @@ def _arrays(value: Value) -> set[Value]:
 
 
 def _copies(rounding: Value) -> list[Value]:
-    """The values that carry a rounded statistic, and the casts that share a variable with it."""
+    """The values that carry a rounded statistic, and the constants and statistics that share a variable with it."""
 
     def step(value: Value) -> list[Value]:
         joined = value.inputs if value.op in _MERGES and value.dtype in HALF else []
-        options = [option for option in joined if option.op in _MERGES or option.dtype_site]
+        options = [each for each in joined if each.op in _MERGES or _is_filled(each) or _rounds_statistic(each)]
         return options + [user for user in value.users if _carries(user, value)]
 
     return reach([rounding], step)
 
 
+def _is_filled(value: Value) -> bool:
+    return value.op is Op.CAST and value.inputs[0].op is Op.CONSTANT
+
+
 def _carries(user: Value, value: Value) -> bool:
     match user.op:
-        case Op.VIEW | Op.NEG | Op.BRANCH | Op.LOOP | Op.WHERE:
+        case Op.VIEW | Op.NEG | Op.BRANCH | Op.LOOP:
             return True
         case Op.CAST:
             return user.dtype in HALF + WIDE
         case Op.DIV:
             return user.inputs[1] is not value
-        case Op.MUL:
+        case Op.MUL | Op.WHERE:
             return not _varies(user)
     return False
 
@@ -151,7 +155,7 @@ def _differences(rounded: list[Value]) -> dict[Value, Value]:
             if user.op is not (Op.ADD if _is_negated(value) else Op.SUB):
                 return {}
             data = user.inputs[1] if user.inputs[0] is value else user.inputs[0]
-            # Taken from a statistic, it measures the rounding error. So does a sum of the differences.
+            # Taken from a statistic, it gives the rounding error, which the kernel then knows of.
             if _is_statistic(data) or not any(term.op is Op.LOAD for term in _terms(data)) or _is_summed(user):
                 return {}
             differences[user] = data
@@ -172,12 +176,19 @@ def _is_negated(value: Value) -> bool:
 
 
 def _is_summed(value: Value) -> bool:
-    copies = reach([value], lambda step: [user for user in step.users if user.op in (Op.CAST, Op.VIEW, Op.WHERE)])
+    """Whether the value or its exponential is summed, as in a second pass or a softmax, which undo any shift."""
+    passing = (Op.CAST, Op.VIEW, Op.WHERE, Op.EXP)
+    copies = reach([value], lambda step: [user for user in step.users if user.op in passing])
     return any(user.op is Op.SUM for copy in copies for user in copy.users)
 
 
-def _twins(rounding: Value, values: list[Value]) -> list[Value]:
-    """The casts that may round the same statistic in the same way."""
-    source = rounding.inputs[0].number
-    casts = [value for value in values if value.op is Op.CAST and value.inputs[0].number == source]
-    return [cast for cast in casts if rounding.op is Op.CAST and cast.dtype in (rounding.dtype, None)]
+def _twins(rounded: list[Value], values: list[Value]) -> list[Value]:
+    """The casts that may repeat a rounding: it can be written out twice, or be implied by a store."""
+    roundings = [value for value in rounded if value.op is Op.CAST and value.dtype in HALF and not _is_filled(value)]
+    return [
+        cast
+        for rounding in roundings
+        for cast in values
+        if cast.op is Op.CAST and cast.dtype in (rounding.dtype, None)
+        if cast.inputs[0].number == rounding.inputs[0].number
+    ]

@@ -28,6 +28,8 @@ class Op(Enum):
     MUL = auto()
     DIV = auto()
     NEG = auto()
+    EXP = auto()
+    MATH = auto()  # Any other elementwise function.
     COMPARE = auto()
     WHERE = auto()
     SUM = auto()  # A reduction or scan that adds.

@@ -1,0 +1,70 @@
+"""Checks the repaired kernels against Triton's front end and Inductor's cache keys, neither of which needs a GPU."""
+
+import re
+
+import torch
+import triton
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+from torch._inductor.codecache import FxGraphHashDetails
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from kernels import defective
+from kernels.support import arguments_for, close_rows, graph_of, review_of, reviewed
+
+TARGET = GPUTarget("cuda", 90, 32)
+
+
+def triton_ir(kernel, arguments):
+    backend = make_backend(TARGET)
+    options = backend.parse_options({})
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    pointers = {torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+    constants = {p.name: arguments.get(p.name, p.default) for p in kernel.params if p.is_constexpr}
+    signature = {
+        name: "constexpr" if name in constants else pointers.get(getattr(arguments[name], "dtype", None), "i32")
+        for name in kernel.arg_names
+    }
+    codegen = backend.get_codegen_implementation(options)
+    source = ASTSource(kernel, signature, constants)
+    return str(source.make_ir(TARGET, options, codegen, backend.get_module_map(), context))
+
+
+def check_types():
+    for kernel in [*defective.CENTRING, defective.log_softmax, defective.weighted_in_half]:
+        arguments = arguments_for(kernel, close_rows(torch.float16))
+        repaired, _ = reviewed(kernel, arguments)
+        assert repaired is not kernel, kernel
+        subtractions = re.findall(r"arith\.subf .* : (\S+)", triton_ir(repaired, arguments))
+        assert not any("f16" in dtype for dtype in subtractions), kernel
+
+
+def check_options():
+    kernel = triton.jit(defective.widened_again.fn, do_not_specialize=["n"], debug=True)
+    repaired, _ = reviewed(kernel, arguments_for(kernel, close_rows(torch.bfloat16)))
+    assert [p.name for p in repaired.params if p.do_not_specialize] == ["n"]
+    assert repaired.debug and repaired.constexprs == kernel.constexprs
+    assert repaired.cache_key != kernel.cache_key
+
+
+def check_cache_keys():
+    assert issubclass(AOTAutogradCacheDetails, FxGraphHashDetails)
+    kernel = defective.in_helpers
+
+    def key(fix):
+        gm = graph_of(kernel, arguments_for(kernel, close_rows(torch.float16)))
+        review_of(gm, fix=fix)
+        return repr(FxGraphHashDetails(gm, [], {}, []).user_defined_triton_source)
+
+    stock, repaired = key(fix=False), key(fix=True)
+    assert stock != repaired and "def moments_repaired" in repaired
+    assert (key(fix=False), key(fix=True)) == (stock, repaired)
+
+
+if __name__ == "__main__":
+    check_types()
+    check_options()
+    check_cache_keys()

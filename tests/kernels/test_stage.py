@@ -1,0 +1,166 @@
+import inspect
+
+import torch
+import triton
+import triton.language as tl
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
+
+from kernels.defective import in_helpers, row, stored_in_a_branch_not_taken, widened_again
+from kernels.support import (
+    COLUMNS,
+    KernelRule,
+    arguments_for,
+    centred,
+    close_rows,
+    graph_of,
+    launched_by,
+    output_of,
+    review_of,
+    reviewed,
+)
+
+
+def launch_of(kernel, dtype=torch.float16, **options):
+    return graph_of(kernel, arguments_for(kernel, close_rows(dtype)), **options)
+
+
+def parent_of(*children):
+    parent = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
+    for index, child in enumerate(children):
+        parent.add_submodule(f"bwd_body_{index}", child)
+    return parent
+
+
+def test_only_the_reviewed_graph_changes():
+    gm, other = launch_of(in_helpers), launch_of(in_helpers)
+    names = set(in_helpers.fn.__globals__)
+    review_of(gm)
+
+    assert launched_by(gm) is not in_helpers
+    assert launched_by(other) is in_helpers
+    assert set(in_helpers.fn.__globals__) == names
+
+
+def test_diff_has_the_lines_of_the_file():
+    (finding,) = review_of(launch_of(widened_again)).findings
+    assert f"@@ -{finding.lineno} +{finding.lineno} @@" in finding.diff
+    assert "+    mean = tl.cast(tl.sum(x) / n, tl.float32).to(tl.float32)" in finding.diff
+
+
+def test_each_dtype_is_analysed_once_in_all_subgraphs():
+    class Counting(KernelRule):
+        calls = 0
+
+        def check_kernel(self, kernel):
+            self.calls += 1
+            return super().check_kernel(kernel)
+
+    rule = Counting()
+    first, second, wide = launch_of(widened_again), launch_of(widened_again), launch_of(widened_again, torch.float32)
+    review = review_of(parent_of(first, second, wide), rule)
+
+    assert rule.calls == 2 and len(review.findings) == 1
+    assert launched_by(first) is launched_by(second) is not widened_again
+    assert launched_by(wide) is widened_again
+
+
+def test_joint_graph():
+    gm = launch_of(widened_again, target=triton_kernel_wrapper_functional, meta="val")
+    assert review_of(gm).findings[0].fixed
+    assert launched_by(gm) is not widened_again
+
+
+def test_repaired_kernel_is_not_reviewed_again():
+    gm = launch_of(widened_again)
+    review_of(gm)
+    repaired = launched_by(gm)
+    assert not review_of(gm).findings
+    assert launched_by(gm) is repaired
+
+
+def test_report_mode():
+    gm = launch_of(widened_again)
+    (finding,) = review_of(gm, fix=False).findings
+    assert not finding.fixed and finding.diff
+    assert launched_by(gm) is widened_again
+
+
+def test_autotuner_heuristics_and_hooks_are_kept():
+    calls = []
+    inner = triton.jit(widened_again.fn)
+    inner.add_pre_run_hook(lambda *args, **kwargs: calls.append("run"))
+    config = triton.Config({}, num_warps=2, pre_hook=lambda arguments: calls.append("config"))
+    heuristics = triton.heuristics({"N": lambda arguments: arguments["n"]})(inner)
+    kernel = triton.autotune([config], key=["n"], restore_value=["x_ptr"])(heuristics)
+    x = close_rows(torch.float16)
+    arguments = {"x_ptr": x, "out_ptr": torch.empty_like(x), "n": COLUMNS}
+    repaired, _ = reviewed(kernel, arguments)
+
+    assert torch.equal(output_of(repaired, arguments), centred(x))
+    assert calls == ["config", "run"]
+    assert (repaired.configs, repaired.keys, repaired.restore_value) == ([config], ["n"], ["x_ptr"])
+    assert kernel.fn is heuristics and heuristics.fn is inner
+
+
+def test_tuned_constexpr_is_known_only_if_all_configs_agree():
+    def findings(*choices):
+        configs = [triton.Config({"SAVE": choice}) for choice in choices]
+        return review_of(launch_of(triton.autotune(configs, key=[])(stored_in_a_branch_not_taken))).findings
+
+    assert findings(False, False)
+    assert not findings(False, True)
+
+
+def test_ignore_comment():
+    @triton.jit
+    def kernel(x_ptr, out_ptr, N: tl.constexpr):
+        x = tl.load(row(x_ptr, N))
+        mean = (tl.sum(x.to(tl.float32)) / N).to(x.dtype)  # fixed-inductor: ignore[premature-downcast]
+        tl.store(row(out_ptr, N), x - mean)
+
+    gm = launch_of(kernel)
+    assert not review_of(gm).findings
+    assert launched_by(gm) is kernel
+
+
+def test_ignore_comment_at_the_launch():
+    gm = launch_of(widened_again)
+    line = inspect.currentframe().f_lineno  # fixed-inductor: ignore[premature-downcast]
+    for node in gm.graph.nodes:
+        node.stack_trace = f'  File "{__file__}", line {line}, in launch\n'
+    assert not review_of(gm).findings
+    assert launched_by(gm) is widened_again
+
+
+def test_unknown_construct_is_a_gap():
+    @triton.jit
+    def kernel(x_ptr):
+        del x_ptr
+
+    gm = launch_of(kernel)
+    (gap,) = review_of(gm).gaps
+    assert (gap.kind, gap.filename, gap.lineno) == (
+        "unreadable kernel",
+        __file__,
+        kernel.fn.__code__.co_firstlineno + 1,
+    )
+    assert launched_by(gm) is kernel
+
+
+def test_unknown_launcher_is_a_gap():
+    class Wrapper(triton.KernelInterface):
+        fn = widened_again
+
+    (gap,) = review_of(launch_of(Wrapper())).gaps
+    assert gap.kind == "unreadable kernel" and "Wrapper" in gap.reason
+
+
+def test_rule_that_raises_changes_nothing():
+    class Broken(KernelRule):
+        def check_kernel(self, kernel):
+            raise KeyError("missing")
+
+    gm = launch_of(widened_again)
+    review = review_of(gm, Broken())
+    assert [gap.kind for gap in review.gaps] == ["rule failure"] and not review.findings
+    assert launched_by(gm) is widened_again

@@ -22,7 +22,7 @@ class BlockFormat(NamedTuple):
 FORMATS = {
     "1x128": BlockFormat(1, 128, torch.float32),
     "128x128": BlockFormat(128, 128, torch.float32),
-    "mxfp8": BlockFormat(1, 32, torch.float8_e8m0fnu),
+    "mxfp8": BlockFormat(1, 32, torch.uint8),  # The bits of e8m0: Inductor cannot update a float8_e8m0fnu in place.
 }
 
 
@@ -45,7 +45,9 @@ def empty_layout(x: Tensor, block: BlockFormat, dtype: torch.dtype, *, columnwis
         strides = (1, down)
     else:
         strides = (4 * _count(across, 4), 1)
-    return Layout(x.new_empty(shape, dtype=dtype), x.new_empty_strided((down, across), strides, dtype=block.scale_dtype))
+    return Layout(
+        x.new_empty(shape, dtype=dtype), x.new_empty_strided((down, across), strides, dtype=block.scale_dtype)
+    )
 
 
 def quantize_aten(x: Tensor, block: BlockFormat, out: Layout) -> None:
@@ -59,7 +61,9 @@ def quantize_aten(x: Tensor, block: BlockFormat, out: Layout) -> None:
 
 def dequantize_matrix(codes: Tensor, scales: Tensor, block: BlockFormat) -> Tensor:
     """The float32 values of a matrix of codes."""
-    return _from_blocks(_to_blocks(codes.float(), block) * scales.float()[:, None, :, None], codes.shape)
+    if scales.dtype == torch.uint8:
+        scales = _e8m0_value(scales)
+    return _from_blocks(_to_blocks(codes.float(), block) * scales[:, None, :, None], codes.shape)
 
 
 def _float32_scale(amax: Tensor, limit: float) -> tuple[Tensor, Tensor]:
@@ -75,8 +79,13 @@ def _e8m0_scale(amax: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     exponent = ((difference + 0x7FFFFF) >> 23).clamp(min=-127)
     multiplier = ((127 - exponent) << 23).view(torch.float32)
     finite = amax.isfinite()
-    biased = torch.where(finite, exponent + 127, 255).to(torch.uint8)
-    return torch.where(finite, multiplier, torch.nan), biased.view(torch.float8_e8m0fnu)
+    return torch.where(finite, multiplier, torch.nan), torch.where(finite, exponent + 127, 255).to(torch.uint8)
+
+
+def _e8m0_value(biased: Tensor) -> Tensor:
+    """2 ** (biased - 127), built from bits so that it is exact and fuses. The smallest is a float32 subnormal."""
+    power = (biased.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    return torch.where(biased == 255, torch.nan, power)
 
 
 def _count(length: int, size: int) -> int:

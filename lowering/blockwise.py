@@ -30,7 +30,7 @@ def quantize_blockwise(
 def _allocate(
     x: Tensor, format: str, dtype: torch.dtype, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    check_arguments(x, format, dtype)
+    _check_arguments(x, format, dtype)
     rows = empty_layout(x if rowwise else x.new_empty(0, 0), FORMATS[format], dtype, columnwise=False)
     columns = empty_layout(x if columnwise else x.new_empty(0, 0), FORMATS[format], dtype, columnwise=True)
     return *rows, *columns
@@ -41,11 +41,17 @@ declare_layouts(quantize_blockwise, rowwise=(0, 1), columnwise=(2, 3))
 
 @torch.library.custom_op("fixed_inductor::quantize_blockwise_into", mutates_args=("rowwise", "columnwise"))
 def quantize_blockwise_into(x: Tensor, format: str, rowwise: list[Tensor], columnwise: list[Tensor]) -> None:
-    """Overwrite each layout, given as [codes, scales] or as []. The caller has checked that the buffers fit `x`."""
-    _write(x, FORMATS[format], Layout(*rowwise) if rowwise else None, Layout(*columnwise) if columnwise else None)
+    """Overwrite each layout, given as [codes, scales] or as []. Nothing is written unless all buffers fit `x`."""
+    block = FORMATS[format]
+    rows, columns = Layout(*rowwise) if rowwise else None, Layout(*columnwise) if columnwise else None
+    for layout, transposed in ((rows, False), (columns, True)):
+        if layout is not None:
+            _check_arguments(x, format, layout.codes.dtype)
+            _check_buffers(layout, empty_layout(x.to("meta"), block, layout.codes.dtype, columnwise=transposed), x)
+    _write(x, block, rows, columns)
 
 
-def check_arguments(x: Tensor, format: str, dtype: torch.dtype) -> None:
+def _check_arguments(x: Tensor, format: str, dtype: torch.dtype) -> None:
     if format not in FORMATS:
         raise ValueError(f"unknown format {format!r}; expected one of {list(FORMATS)}")
     if dtype not in FP8_DTYPES:
@@ -54,6 +60,17 @@ def check_arguments(x: Tensor, format: str, dtype: torch.dtype) -> None:
         raise TypeError(f"expected floating-point values of 16 bits or more, got {x.dtype}")
     if x.dim() == 0:
         raise ValueError("expected at least one dimension")
+
+
+def _check_buffers(given: Layout, wanted: Layout, x: Tensor) -> None:
+    for name, buffer, model in zip(Layout._fields, given, wanted, strict=True):
+        if (buffer.shape, buffer.dtype, buffer.device) != (model.shape, model.dtype, x.device):
+            raise ValueError(
+                f"expected {name} of shape {tuple(model.shape)} and type {model.dtype} on {x.device}, "
+                f"got {tuple(buffer.shape)} and {buffer.dtype} on {buffer.device}"
+            )
+    if not given.codes.is_contiguous():
+        raise ValueError("expected contiguous codes")
 
 
 def _write(x: Tensor, block: BlockFormat, rowwise: Layout | None, columnwise: Layout | None) -> None:

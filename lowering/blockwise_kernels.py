@@ -29,12 +29,7 @@ def quantize_triton(x: Tensor, block: BlockFormat, rowwise: Layout | None, colum
 
 
 def _destination(layout: Layout | None) -> tuple[Tensor, Tensor, int, int] | None:
-    if layout is None:
-        return None
-    codes, scales = layout
-    if scales.dtype == torch.float8_e8m0fnu:  # Triton has no such type.
-        scales = scales.view(torch.uint8)
-    return codes, scales, scales.stride(0), scales.stride(1)
+    return None if layout is None else (*layout, layout.scales.stride(0), layout.scales.stride(1))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.lowering.block_formats import FORMATS, Layout, dequantize_matrix, empty_layout
-from fixed_inductor.lowering.blockwise import check_arguments, quantize_blockwise, quantize_blockwise_into
+from fixed_inductor.lowering.blockwise import quantize_blockwise, quantize_blockwise_into
 
 
 @dataclass(eq=False)
@@ -37,7 +37,8 @@ class QuantizedTensor:
             values = dequantize_matrix(codes.unsqueeze(-1).flatten(1), scales, FORMATS[self.format]).T
         else:
             values = dequantize_matrix(codes.unsqueeze(0).flatten(0, -2), scales, FORMATS[self.format])
-        return values.reshape(self.shape).to(dtype)
+        # Not cast last: on torch 2.11 a compiled autograd.Function that ends in a no-op cast gets zero gradients.
+        return values.to(dtype).reshape(self.shape)
 
     def update_(self, x: Tensor, *, rowwise: bool | None = None, columnwise: bool | None = None) -> "QuantizedTensor":
         """Quantize `x` in place into the layouts asked for, by default those that are present.
@@ -48,11 +49,8 @@ class QuantizedTensor:
         rowwise = self.rowwise is not None if rowwise is None else rowwise
         columnwise = self.columnwise is not None if columnwise is None else columnwise
         _require_a_layout(rowwise, columnwise)
-        check_arguments(x, self.format, self.dtype)
         if x.shape != self.shape:
             raise ValueError(f"cannot update a tensor of shape {tuple(self.shape)} from one of shape {tuple(x.shape)}")
-        if x.device != self._codes().device:
-            raise ValueError(f"cannot update a tensor on {self._codes().device} from one on {x.device}")
 
         block = FORMATS[self.format]
         rows = (self.rowwise or empty_layout(x, block, self.dtype, columnwise=False)) if rowwise else None

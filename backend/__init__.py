@@ -1,1 +1,6 @@
 """A torch.compile backend that finds and repairs silent defects in low-precision and quantized code."""
+
+from fixed_inductor.backend import DefectError, DefectWarning, FixedInductor, fixed_inductor
+from fixed_inductor.passes.review import Finding, Gap
+
+__all__ = ["DefectError", "DefectWarning", "Finding", "FixedInductor", "Gap", "fixed_inductor"]

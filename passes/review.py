@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from fixed_inductor.patterns.core.location import Location
 from fixed_inductor.patterns.core.rule import Rule
 
+R = TypeVar("R", bound=Rule)
 GapKind = Literal["graph break", "opaque op", "unreadable kernel", "rule failure", "missing hook"]
 
 
@@ -39,9 +40,11 @@ class Policy:
 
     rules: tuple[Rule, ...]
     fixing: frozenset[str]
+    #: Repairs are made, so that the code behind them is analysed too, but the user's program will not run with them.
+    is_trial: bool = False
 
-    def rule(self, name: str) -> Rule | None:
-        return next((rule for rule in self.rules if rule.name == name), None)
+    def find(self, kind: type[R]) -> R | None:
+        return next((rule for rule in self.rules if isinstance(rule, kind)), None)
 
 
 @dataclass
@@ -62,8 +65,9 @@ class Review:
         self, rule: Rule, at: Location, problem: str, *, done: str | None, doubt: str | None = None, diff: str = ""
     ) -> None:
         """Records a defect. `done` says how it was repaired; without that, `doubt` may say why it was not."""
+        fixed = done is not None and not self.policy.is_trial
         if done is not None:
-            outcome = f"Repaired: {done}."
+            outcome = f"Repaired: {done}." if fixed else f'Not repaired. With action="fix", {done}.'
         elif doubt is not None:
             outcome = f"Not repaired: {doubt}."
         elif rule.opt_in and not self.may_fix(rule):
@@ -71,7 +75,7 @@ class Review:
         else:
             outcome = "Not repaired: the backend is set to change nothing."
         message = f"{problem[0].upper()}{problem[1:]}.\n{outcome}\nTo mend the source: {rule.advice}."
-        self.findings.append(Finding(rule.name, done is not None, at.filename, at.lineno, message, diff))
+        self.findings.append(Finding(rule.name, fixed, at.filename, at.lineno, message, diff))
 
     def skipped(self, kind: GapKind, at: Location, reason: str) -> None:
         self.gaps.append(Gap(kind, at.filename, at.lineno, reason))

@@ -28,6 +28,9 @@ class Location:
         """The names in this line's `# fixed-inductor: ignore[...]` comments."""
         return [name.strip() for names in _IGNORE.findall(self.text) for name in names.split(",")]
 
+    def as_stack_entry(self) -> str:
+        return f'  File "{self.filename}", line {self.lineno}, in <frame>\n    {self.text}\n'
+
 
 def user_frames(stack_trace: str | None) -> list[Location]:
     """The frames of an FX stack trace, innermost first, without torch's own unless there are no others."""

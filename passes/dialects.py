@@ -1,0 +1,210 @@
+"""The two kinds of graph that rules read: before autograd (Dynamo's, or an exported one), and the joint graph."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+from fixed_inductor.patterns.core.dialect import Input
+from fixed_inductor.patterns.core.vocabulary import op_of, spelling_of
+
+_POSITION = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "from_node")
+# The partitioner reads these, for activation checkpointing and to tell forward from backward.
+_PARTITIONING = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
+
+
+class _Dialect:
+    """What both kinds have in common."""
+
+    key = "val"
+
+    def example(self, node: Node) -> Any:
+        return node.meta.get(self.key)
+
+    def annotate(self, node: Node, example: Any, like: Node) -> None:
+        node.meta.update({key: like.meta[key] for key in (*_POSITION, *_PARTITIONING) if key in like.meta})
+        node.meta[self.key] = example
+
+    def evaluate(self, node: Node) -> Any:
+        args: Any
+        args, kwargs = map_arg((node.args, node.kwargs), self.example)
+        with self._faking(node.graph, (args, kwargs)):
+            call = getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
+            return call(*args, **kwargs)
+
+    def storage(self, node: Node) -> Hashable:
+        example = self.example(node)
+        if not isinstance(example, torch.Tensor):
+            return None
+        has_storage = example.layout == torch.strided and torch._C._has_storage(example)
+        return example.untyped_storage()._cdata if has_storage else id(example)
+
+    def _trace(self, fn: Callable[..., Any], examples: Sequence[Any], **options: Any) -> Graph:
+        with self._faking(None, examples):
+            # Each argument must be a tensor of its own, or the trace would merge two that are the same.
+            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
+            graph = make_fx(lambda *args: fn(*args), **options)(*inputs).graph
+        graph.eliminate_dead_code()
+        return graph
+
+    @contextlib.contextmanager
+    def _faking(self, graph: Graph | None, examples: Any) -> Iterator[None]:
+        fakes = (x for x in tree_leaves(examples) if isinstance(x, FakeTensor))
+        fake = next(fakes, None)
+        if fake is None and graph is not None:
+            fake = next((x for x in map(self.example, graph.nodes) if isinstance(x, FakeTensor)), None)
+        mode = detect_fake_mode() if fake is None else fake.fake_mode
+        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+            yield
+
+
+class Forward(_Dialect):
+    """A graph that Dynamo built, with its subgraphs."""
+
+    key = "example_value"
+
+    def __init__(self, root: Graph) -> None:
+        self._root = root
+
+    def trace(self, fn: Callable[..., Any], examples: Sequence[Any]) -> Graph:
+        return self._trace(fn, examples, pre_dispatch=True)
+
+    def disable_autocast(self, node: Node) -> list[Node]:
+        device = self.example(node).device.type
+        with node.graph.inserting_before(node):
+            enter = node.graph.call_function(_enter_autocast, (device, None, False, None))
+        with node.graph.inserting_after(node):
+            return [enter, node.graph.call_function(_exit_autocast, (enter,))]
+
+    def input(self, node: Node) -> Input | None:
+        # A subgraph's placeholder holds the same fake tensor as the root's.
+        argument = self._arguments.get(id(self.example(node)))
+        return None if argument is None else describe_input(argument.source.name, argument.example)
+
+    def disguise(self, node: Node) -> str | None:
+        # What an op does to a wrapper subclass is the subclass's business, and shows only in the joint graph.
+        if node.op.startswith("call") and self._has_subclasses and any(map(self.is_subclass, node.all_input_nodes)):
+            return "subclass op"
+        return None
+
+    def obstacle(self, node: Node) -> str | None:
+        return None
+
+    def is_subclass(self, node: Node) -> bool:
+        return is_traceable_wrapper_subclass(self.example(node))
+
+    @cached_property
+    def _has_subclasses(self) -> bool:
+        return any(map(self.is_subclass, self._root.nodes))
+
+    @cached_property
+    def _arguments(self) -> dict[int, Any]:
+        placeholders = self._root.find_nodes(op="placeholder")
+        return {id(self.example(node)): node.meta["grapharg"] for node in placeholders if "grapharg" in node.meta}
+
+
+class Capturing(Forward):
+    """The part of a graph that Dynamo has built so far. It is only read, so subclasses count as what they stand for."""
+
+    def disguise(self, node: Node) -> str | None:
+        return None
+
+
+class Exported(Forward):
+    """The graph of an `ExportedProgram`."""
+
+    key = "val"
+
+    def __init__(self, root: Graph, inputs: dict[str, Input]) -> None:
+        super().__init__(root)
+        self._inputs = inputs
+
+    def disable_autocast(self, node: Node) -> list[Node]:
+        return []  # Export moves autocast regions into subgraphs, and `obstacle` keeps repairs out of those.
+
+    def input(self, node: Node) -> Input | None:
+        return self._inputs.get(node.name) if node.graph is self._root else None
+
+    def obstacle(self, node: Node) -> str | None:
+        return "the code is in an autocast region of an exported program" if node.graph in self._autocast else None
+
+    @cached_property
+    def _autocast(self) -> list[Graph]:
+        owner: Any = self._root.owning_module
+        return [
+            inner.graph
+            for module in owner.modules()
+            for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.wrap_with_autocast)
+            for inner in module.get_submodule(call.args[4].target).modules()
+        ]
+
+
+class Joint(_Dialect):
+    """ATen forward and backward, decomposed for Inductor. `inputs` are the inputs of Dynamo's graph, in order."""
+
+    # Decompositions that keep their meaning op by op.
+    _PLAIN = ("view", "cast", "full", "stack", "where", "clamp", "sub", "matmul", "gather", "amax", "amin", "copy")
+
+    def __init__(self, graph: Graph, inputs: Sequence[tuple[str, Any] | None]) -> None:
+        self._inputs = inputs
+        self._differentiated = {_origin(node) for node in graph.nodes if _is_derived(node)}
+
+    def trace(self, fn: Callable[..., Any], examples: Sequence[Any]) -> Graph:
+        return self._trace(fn, examples, decomposition_table=select_decomp_table())
+
+    def disable_autocast(self, node: Node) -> list[Node]:
+        return []
+
+    def input(self, node: Node) -> Input | None:
+        descriptor, attributes = node.meta.get("desc"), []
+        while hasattr(descriptor, "attr"):  # An inner tensor of a subclass.
+            descriptor, attributes = descriptor.base, [descriptor.attr, *attributes]
+        index = descriptor.idx if type(descriptor).__name__ == "PlainAOTInput" else None
+        if index is None or index >= len(self._inputs) or (found := self._inputs[index]) is None:
+            return None
+        name, data = found
+        for attribute in attributes:
+            name, data = f"{name}.{attribute}", getattr(data, attribute, None)
+        return describe_input(name, data)
+
+    def disguise(self, node: Node) -> str | None:
+        if _is_derived(node):
+            return "gradient"
+        if node.op != "call_function" or "original_aten" not in node.meta:
+            return None
+        own, whole = op_of(spelling_of(node.target)), op_of(spelling_of(node.meta["original_aten"]))
+        is_plain = own in (whole, "getitem", "view") or (whole in self._PLAIN and own != "cast")
+        return None if is_plain else f"part of {whole}"
+
+    def obstacle(self, node: Node) -> str | None:
+        is_late = _origin(node) in self._differentiated
+        return "it shows only after autograd has derived its gradient" if is_late else None
+
+
+def describe_input(name: str, data: Any) -> Input:
+    is_real = type(data) is not FakeTensor and isinstance(data, torch.Tensor) and not data.is_meta
+    is_parameter = isinstance(data, torch.nn.Parameter) or "._parameters[" in name
+    is_state = is_parameter or "._buffers[" in name or "._modules[" in name or name.startswith("L['self'].")
+    is_readable = is_real and not is_traceable_wrapper_subclass(data)
+    return Input(name, data.as_subclass(torch.Tensor).detach() if is_readable else None, is_state, is_parameter)
+
+
+def _is_derived(node: Node) -> bool:
+    """Whether autograd wrote the node. Those of a hand-written backward have no tag."""
+    return node.op == "call_function" and node.meta.get("partitioner_tag") == "is_backward"
+
+
+def _origin(node: Node) -> tuple[Any, Any]:
+    return node.meta.get("seq_nr"), node.meta.get("stack_trace")

@@ -1,0 +1,84 @@
+"""Runs the rules over one graph until none has more to do."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from fixed_inductor.passes.review import Review
+from fixed_inductor.patterns.core.flow import CannotRepair, Flow
+from fixed_inductor.patterns.core.listing import excerpt, graph_diff
+from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
+from fixed_inductor.patterns.core.value import Value
+
+log = logging.getLogger("fixed_inductor")
+
+# One repair can uncover another, upstream of it. A rule that needs more sweeps than this undoes its own work.
+_MAX_SWEEPS = 8
+
+
+def rewrite(flow: Flow, review: Review, is_candidate: Callable[[Value], bool] = lambda value: True) -> bool:
+    """Returns whether the graph changed."""
+    rules: dict[str, list[Rule]] = defaultdict(list)
+    for rule in review.policy.rules:
+        for op in rule.anchors:
+            rules[op].append(rule)
+
+    settled: set[tuple[Rule, Value]] = set()
+    for sweep in range(_MAX_SWEEPS):
+        last_change = None
+        for value in flow:
+            for rule in rules.get(value.op, ()):
+                if (rule, value) in settled or not is_candidate(value):
+                    continue
+                try:
+                    # Rules read the real values of inputs, and Inductor calls its hooks under a fake mode.
+                    with unset_fake_temporarily():
+                        verdict = rule.check(value)
+                    if verdict is not None and act(rule, value, verdict, review):
+                        last_change = rule, value
+                        break
+                except Exception as error:
+                    log.debug("rule %s failed", rule.name, exc_info=True)
+                    review.failed(rule, value.frames[0], error)
+                else:
+                    if verdict is None:
+                        continue
+                settled.add((rule, value))
+        if last_change is None:
+            return sweep > 0
+    rule, value = last_change
+    review.failed(rule, value.frames[0], RuntimeError(f"it still matches after {_MAX_SWEEPS} sweeps"))
+    return True
+
+
+def act(rule: Rule, anchor: Value, verdict: Defect | Repair, review: Review) -> bool:
+    """Applies and records a rule's verdict on `anchor`. Returns whether the graph changed."""
+    values = [anchor, verdict.at, *verdict.involves] if isinstance(verdict, Defect) else [anchor]
+    if review.is_silenced(rule, (frame for value in values for frame in value.frames)):
+        return False
+    remedy = verdict.remedy if isinstance(verdict, Defect) else verdict
+    done, doubt, diff = None, remedy if isinstance(remedy, str) else None, ""
+    if isinstance(remedy, Repair):
+        try:
+            diff = _apply(anchor.flow, remedy, keep=review.may_fix(rule))
+            done = remedy.description if review.may_fix(rule) else None
+        except CannotRepair as reason:
+            doubt = str(reason)
+    if isinstance(verdict, Defect):
+        diff = diff or excerpt(values)
+        review.found(rule, verdict.at.frames[0], verdict.problem, done=done, doubt=doubt, diff=diff)
+    elif done is not None:
+        log.info("%s:%d: %s: %s", anchor.frames[0].filename, anchor.frames[0].lineno, rule.name, done)
+    return done is not None
+
+
+def _apply(flow: Flow, repair: Repair, keep: bool) -> str:
+    """Returns the repair's diff. Unless `keep` is set, the repair is then undone."""
+    with flow.edit() as change:
+        repair.apply()
+    diff = graph_diff(flow, change)
+    if not keep:
+        flow.revert(change)
+    return diff

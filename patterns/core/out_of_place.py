@@ -1,0 +1,103 @@
+"""Respells in-place arithmetic on temporaries, such as `y += delta`, as the out-of-place ops that rules match."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fixed_inductor.patterns.core.edit import cast
+from fixed_inductor.patterns.core.flow import Flow
+from fixed_inductor.patterns.core.value import hint
+from fixed_inductor.patterns.core.vocabulary import spelling_of
+from fixed_inductor.patterns.core.writes import AUGMENTED
+
+_PURE = (
+    "abs add ceil clamp clamp_max clamp_min clip cos div divide exp floor log log1p log2 masked_fill mul multiply"
+    " nan_to_num neg pow reciprocal relu round rsqrt sigmoid sin sqrt square sub subtract tril triu true_divide"
+)
+_DETACHES = ("detach", "data", "_get_data_attr")
+
+
+def respell_writes(flow: Flow) -> None:
+    """Respells all the writes to a temporary, or none of them. Call it inside `flow.edit()`."""
+    if not flow.writers:
+        return
+    aliases: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in flow.graph.nodes:
+        aliases[flow.dialect.storage(node)].append(node)
+
+    respelled = []
+    for storage, writers in flow.writers.items():
+        nodes = aliases[storage]
+        is_temporary = nodes[0].op.startswith("call") and all(spelling_of(n.target) not in _DETACHES for n in nodes)
+        in_one_scope = flow.grad_scope(nodes[0]) == flow.grad_scope(writers[-1])
+        if is_temporary and in_one_scope and all(_is_private(flow, writer, nodes) for writer in writers):
+            respelled.append(storage)
+    writers = sorted(writer for storage in respelled for writer in flow.writers[storage])
+    same_tensor = {w: [n for n in aliases[flow.dialect.storage(w)] if n <= w and _same(flow, n, w)] for w in writers}
+    flow.forget_writes(respelled)
+    latest: dict[Node, Node] = {}
+    for writer in writers:
+        result = _respell(flow, writer)
+        for name in same_tensor[writer]:
+            current = latest.get(name, name)
+            flow.redirect(current, result, [user for user in current.users if user > writer])
+            latest[name] = result
+        flow.discard(writer)
+
+
+def has_pure_spelling(node: Node) -> bool:
+    return _pure_target(node) is not None
+
+
+def _pure_target(node: Node) -> Any:
+    spelling = spelling_of(node.target)
+    if spelling in AUGMENTED and node.op == "call_function":
+        return getattr(operator, AUGMENTED[spelling])
+    if not spelling.endswith("_") or spelling[:-1] not in _PURE.split():
+        return None
+    if node.op == "call_method":
+        return spelling[:-1]
+    overload = getattr(node.target, "_overloadname", None)
+    if overload is None:
+        return getattr(torch, spelling[:-1], None)
+    return getattr(getattr(torch.ops.aten, spelling[:-1]), overload, None)
+
+
+def _same(flow: Flow, a: Node, b: Node) -> bool:
+    x, y = flow.dialect.example(a), flow.dialect.example(b)
+    return (
+        isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.dtype == y.dtype and _layout(x) == _layout(y)
+    )
+
+
+def _layout(tensor: torch.Tensor) -> list[Any]:
+    steps = [(hint(size), hint(stride)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [hint(tensor.storage_offset()), *((size, 0 if size == 1 else stride) for size, stride in steps)]
+
+
+def _is_private(flow: Flow, writer: Node, aliases: list[Node]) -> bool:
+    """Whether a write has a pure spelling, and is seen only through the tensor that it names."""
+    target = _pure_target(writer)
+    if target is None or flow.dialect.disguise(writer) is not None or flow.value(writer).tensor is None:
+        return False
+    others = (node for node in aliases if node < writer and not _same(flow, node, writer))
+    if any(user > writer for node in others for user in node.users):
+        return False
+    trial = Node(flow.graph, "trial", writer.op, target, writer.args, writer.kwargs)
+    try:
+        return _layout(flow.dialect.evaluate(trial))[1:] == _layout(flow.dialect.example(writer))[1:]
+    finally:
+        trial.args, trial.kwargs = (), {}
+
+
+def _respell(flow: Flow, writer: Node) -> Node:
+    with flow.graph.inserting_before(writer):
+        node = flow.graph.create_node(writer.op, _pure_target(writer), writer.args, writer.kwargs)
+    flow.add(node, by_repair=False)
+    flow.dialect.annotate(node, flow.dialect.evaluate(node), like=writer)
+    old = flow.value(writer)
+    return cast(old, flow.value(node), old.dtype).node

@@ -1,0 +1,52 @@
+"""Which nodes write to tensors in place."""
+
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fixed_inductor.patterns.core.vocabulary import spelling_of
+
+#: Augmented assignments, and the operators that compute the same into a new tensor.
+AUGMENTED = {f"i{op}": op for op in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")}
+AUGMENTED |= {"iand": "and_", "ior": "or_", "ixor": "xor", "ilshift": "lshift", "irshift": "rshift"}
+_LOOK_IN_PLACE = ("and_", "or_", "not_", "is_")
+
+
+def pure_spelling(spelling: str) -> str:
+    """The out-of-place name for an in-place one."""
+    return AUGMENTED.get(spelling) or (spelling if spelling in _LOOK_IN_PLACE else spelling.removesuffix("_"))
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that a node may write to."""
+    if node.op not in ("call_function", "call_method"):
+        return []
+    spelling = spelling_of(node.target)
+    targets: list[Any] = [node.kwargs.get("out")]
+    if spelling == "triton_kernel_wrapper_mutation":
+        targets.append(node.kwargs["kwargs"])
+    elif "::" in spelling or hasattr(node.target, "_schema"):
+        targets += _written_by_schema(node)
+    elif pure_spelling(spelling) != spelling or spelling == "setitem":
+        targets.append(node.args[:1])
+    elif hasattr(node.target, "__code__"):
+        arguments = dict(zip(node.target.__code__.co_varnames, node.args, strict=False)) | dict(node.kwargs)
+        if arguments.get("inplace") is True:
+            targets.append(arguments.get("input"))
+        if spelling == "embedding" and arguments.get("max_norm") is not None:
+            targets.append(arguments["weight"])
+    nodes: list[Node] = []
+    map_arg(targets, nodes.append)
+    return nodes
+
+
+def _written_by_schema(node: Node) -> list[Any]:
+    op: Any = node.target
+    overloads = [op] if hasattr(op, "_schema") else [getattr(op, name) for name in op.overloads()]
+    return [
+        node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
+        for overload in overloads
+        for index, parameter in enumerate(overload._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]

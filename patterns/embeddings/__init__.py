@@ -1,0 +1,1 @@
+"""What the embedding rules share: row lookups, and the LoRA fusion."""

@@ -1,0 +1,92 @@
+import math
+
+import torch
+
+from fixed_inductor.lowering.embedding_4bit import embedding_4bit
+from fixed_inductor.patterns.core.edit import cast, insert, substitute
+from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
+from fixed_inductor.patterns.core.value import Value
+from fixed_inductor.patterns.core.walk import is_transparent, origin, readers
+from fixed_inductor.patterns.embeddings import lookup
+
+_KEEP_ORDER = ("view", "reshape", "flatten", "contiguous", "clone", "detach", "squeeze", "unsqueeze")
+
+
+class WholeTableDequant(Rule):
+    """A whole 4-bit table is dequantized to look up a few of its rows.
+
+    bitsandbytes 0.50.2 does this in `Embedding4bit` when the width is not a multiple of the block size.
+
+    ```python
+    table = dequantize_4bit(weight.data, weight.quant_state)
+    return F.embedding(ids, table)
+    ```
+
+    **Repair.** Only the rows that are asked for are dequantized, to the same bits; on CUDA, by one Triton kernel.
+    Code that already gathers bytes and scales before it dequantizes gets the same kernel, and no warning.
+
+    **Left alone.** A table that something else reads too, such as a tied output layer.
+    """
+
+    name = "whole-table-dequant"
+    advice = "gather the rows' bytes and scales first, and dequantize those"
+    anchors = ("bitsandbytes::dequantize_4bit",)
+
+    def check(self, value: Value) -> Defect | Repair | None:
+        if len(value.operands) != 2:
+            return None
+        gathers = [origin(operand, _keeps_order) for operand in value.operands]
+        if all(map(lookup.is_row_lookup, gathers)):
+            return _fusion(value, *gathers)
+
+        uses = list(readers(value, _keeps_order))
+        if not uses or not all(lookup.is_row_lookup(use) and use.operand is steps[-1] for use, steps in uses):
+            return None
+        if any(use.shape[-1] < 2 for use, _ in uses):
+            return None
+
+        def repair() -> None:
+            for use, steps in uses:
+                rows = _dequantize_rows(value, use, lookup.row_ids(use), *value.operands, width=use.shape[-1])
+                for step in steps:
+                    rows = cast(use, rows, step.dtype)
+                substitute(use, rows)
+
+        problem = f"a whole 4-bit table of shape {list(value.shape)} is dequantized for a lookup"
+        return Defect(uses[0][0], problem, Repair("only the rows that are looked up are dequantized", repair))
+
+
+def _fusion(dequantized: Value, byte_rows: Value, scale_rows: Value) -> Repair | None:
+    (packed, ids), (absmax, scale_ids) = byte_rows.operands, scale_rows.operands
+    width = 2 * packed.shape[1]
+    fits = (
+        lookup.has_kernels(dequantized)
+        and ids is scale_ids
+        and packed.dtype == torch.uint8
+        and absmax.dtype == dequantized.operands[1].dtype
+        and absmax.shape == (packed.shape[0], width / dequantized.option("blocksize"))
+        and math.prod(dequantized.shape) == math.prod(ids.shape) * width
+    )
+
+    def fuse() -> None:
+        strictest = scale_rows if byte_rows.spelling == "index" else byte_rows
+        rows = _dequantize_rows(dequantized, dequantized, lookup.row_ids(strictest), packed, absmax, width=width)
+        sizes = [dequantized.read(size) for size in dequantized.option("shape")]
+        substitute(dequantized, insert(dequantized, lambda x, *sizes: x.view(sizes), rows, *sizes))
+
+    return Repair("the gather and the dequantization run as one kernel", fuse) if fits else None
+
+
+def _dequantize_rows(dequantized: Value, at: Value, *operands: Value, width: int) -> Value:
+    form = {name: dequantized.option(name) for name in ("blocksize", "quant_type", "dtype")}
+
+    def rows(ids: torch.Tensor, packed: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
+        return embedding_4bit(ids, packed.view(torch.uint8), absmax, width=width, **form)
+
+    return insert(at, rows, *operands)
+
+
+def _keeps_order(value: Value) -> bool:
+    if value.op == "cast":
+        return is_transparent(value) and value.example.device == value.operand.example.device
+    return value.op == "view" and value.spelling in _KEEP_ORDER

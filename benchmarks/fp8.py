@@ -60,8 +60,9 @@ def _stack_and_requantize() -> Row:
 
     def mended(weights: list[Tensor], scales: list[Tensor]) -> tuple[Tensor, Tensor]:
         largest = torch.stack(scales).max()
-        rescaled = [weight.float() * (scale / largest) for weight, scale in zip(weights, scales, strict=True)]
-        return torch.cat([part.clamp(-LIMIT, LIMIT).to(E4M3) for part in rescaled]), largest
+        # No ratio is above 1, so there is no need of a clamp, which would only slow this peer down.
+        parts = [(weight.float() * (scale / largest)).to(E4M3) for weight, scale in zip(weights, scales, strict=True)]
+        return torch.cat(parts), largest
 
     weights, scales = _qkv_weights()
     ours, stock = _compile(defective, fixed_inductor, weights, scales), _compile(mended, "inductor", weights, scales)

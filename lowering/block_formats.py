@@ -34,17 +34,12 @@ class Layout(NamedTuple):
 
 
 def empty_layout(x: Tensor, block: BlockFormat, dtype: torch.dtype, *, columnwise: bool) -> Layout:
-    """Buffers for one layout of `x`. Float32 scales get the strides that `torch._scaled_mm` requires."""
+    """Buffers for one layout of `x`. Scales of 1 x 128 blocks are column-major, as `torch._scaled_mm` requires."""
     *leading, last = x.shape
     shape = (last, *leading) if columnwise else (*leading, last)
     height, width = (last, math.prod(leading)) if columnwise else (math.prod(leading), last)
     down, across = _count(height, block.rows), _count(width, block.columns)
-    if block.scale_dtype != torch.float32:
-        strides = (across, 1)
-    elif block.rows == 1:
-        strides = (1, down)
-    else:
-        strides = (4 * _count(across, 4), 1)
+    strides = (1, down) if block == FORMATS["1x128"] else (across, 1)
     return Layout(
         x.new_empty(shape, dtype=dtype), x.new_empty_strided((down, across), strides, dtype=block.scale_dtype)
     )

@@ -4,8 +4,6 @@ The leading dimensions of `x` are flattened into the rows of one matrix, as a li
 layout is the row-wise layout of that matrix's transpose.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -74,14 +72,10 @@ def _check_buffers(given: Layout, wanted: Layout, x: Tensor) -> None:
 
 
 def _write(x: Tensor, block: BlockFormat, rowwise: Layout | None, columnwise: Layout | None) -> None:
-    layout = rowwise or columnwise
-    if layout is None or x.numel() == 0:
+    if x.numel() == 0:
         return
-    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if triton_converts(layout.codes.dtype, x.device):
-        quantize_triton(matrix, block, rowwise, columnwise)
-        return
-    if rowwise:
-        quantize_aten(matrix, block, rowwise)
-    if columnwise:
-        quantize_aten(matrix.T, block, columnwise)
+    matrix = x.reshape(-1, x.shape[-1])
+    for source, layout in ((matrix, rowwise), (matrix.T, columnwise)):
+        if layout is not None:
+            write = quantize_triton if triton_converts(layout.codes.dtype, x.device) else quantize_aten
+            write(source, block, layout)

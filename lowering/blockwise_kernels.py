@@ -1,66 +1,68 @@
-"""The Triton kernel of the blockwise quantizer. It reads its input once, whichever layouts it writes."""
+"""The Triton kernel of the blockwise quantizer."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fixed_inductor.lowering.block_formats import AMAX_FLOOR, BlockFormat, Layout
+from fixed_inductor.lowering.block_formats import AMAX_FLOOR, FORMATS, BlockFormat, Layout
 
 _FLOOR = tl.constexpr(AMAX_FLOOR)
 
 
-def _launch_config(block: BlockFormat, rowwise: bool, columnwise: bool) -> tuple[int, int, int]:
-    """Rows and columns of a tile, and warps. A tile holds whole blocks of every layout that is written."""
-    if block.rows > 1 or (rowwise and columnwise):
-        return 128, 128, 8
-    return (128, 64, 4) if columnwise else (32, 128, 4)
+class _Tile(NamedTuple):
+    """The whole blocks that one program quantizes."""
+
+    rows: int
+    columns: int
+    warps: int
+    rows_per_load: int = 8  # For a transposed input. With fewer, a thread has fewer scales to reduce and divide.
+    registers: int | None = None  # A cap for each thread, so that more programs run at once.
 
 
-def quantize_triton(x: Tensor, block: BlockFormat, rowwise: Layout | None, columnwise: Layout | None) -> None:
-    """Write the matrix `x` into each layout that is given."""
-    tile_rows, tile_columns, warps = _launch_config(block, rowwise is not None, columnwise is not None)
-    tiles = triton.cdiv(x.shape[0], tile_rows) * triton.cdiv(x.shape[1], tile_columns)
+# Chosen on an H200, for bfloat16: the tile for a row-major input, then for a transposed one.
+_TILES = {
+    FORMATS["1x128"]: (_Tile(32, 128, warps=4), _Tile(64, 128, warps=4, rows_per_load=2, registers=96)),
+    FORMATS["128x128"]: (_Tile(128, 128, warps=4), _Tile(128, 128, warps=4)),
+    FORMATS["mxfp8"]: (_Tile(16, 256, warps=4), _Tile(128, 32, warps=2)),
+}
+
+
+def quantize_triton(x: Tensor, block: BlockFormat, out: Layout) -> None:
+    """Write the row-wise layout of the matrix `x`, which may have any strides, into `out`."""
+    transposed = x.stride(0) < x.stride(1)
+    tile = _TILES[block][transposed]
+    tiles = triton.cdiv(x.shape[0], tile.rows) * triton.cdiv(x.shape[1], tile.columns)
     with torch.cuda.device_of(x):
         _quantize_kernel[(tiles,)](
-            x, *x.shape, *x.stride(), _destination(rowwise), _destination(columnwise),
-            block.rows, block.columns, tile_rows, tile_columns, num_warps=warps,
+            x, *x.shape, *x.stride(), out.codes, out.scales, *out.scales.stride(),
+            block.rows, block.columns, tile.rows, tile.columns, tile.rows_per_load, transposed,
+            num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip
-
-
-def _destination(layout: Layout | None) -> tuple[Tensor, Tensor, int, int] | None:
-    return None if layout is None else (*layout, layout.scales.stride(0), layout.scales.stride(1))
 
 
 @triton.jit
 def _quantize_kernel(
     x: tl.tensor, height: tl.tensor, width: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
-    rowwise: tl.tuple, columnwise: tl.tuple,
+    codes: tl.tensor, scales: tl.tensor, scale_row_stride: tl.tensor, scale_column_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    ROWS_PER_LOAD: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(width, TILE_COLUMNS)
-    top = (tl.program_id(0) // across).to(tl.int64) * TILE_ROWS
-    left = (tl.program_id(0) % across).to(tl.int64) * TILE_COLUMNS
-    rows = top + tl.arange(0, TILE_ROWS)[:, None]
-    columns = left + tl.arange(0, TILE_COLUMNS)[None, :]
+    DOWN: tl.constexpr = TILE_ROWS // BLOCK_ROWS
+    ACROSS: tl.constexpr = TILE_COLUMNS // BLOCK_COLUMNS
+    LIMIT: tl.constexpr = 448.0 if codes.dtype.element_ty == tl.float8e4nv else 57344.0
+
+    # Consecutive programs take tiles that are neighbours in the input's memory.
+    if TRANSPOSED:
+        tile_column, tile_row = _divmod(tl.program_id(0), tl.cdiv(height, TILE_ROWS))
+    else:
+        tile_row, tile_column = _divmod(tl.program_id(0), tl.cdiv(width, TILE_COLUMNS))
+    rows = tl.max_contiguous(tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS), ROWS_PER_LOAD)[:, None]
+    columns = tile_column * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     inside = (rows < height) & (columns < width)
     tile = tl.load(x + rows * row_stride + columns * column_stride, inside, other=0.0).to(tl.float32)
-    if rowwise is not None:
-        _quantize_tile(tile, top, left, height, width, rowwise, BLOCK_ROWS, BLOCK_COLUMNS)
-    if columnwise is not None:
-        _quantize_tile(tl.trans(tile), left, top, width, height, columnwise, BLOCK_ROWS, BLOCK_COLUMNS)
-
-
-@triton.jit
-def _quantize_tile(
-    tile: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor, destination: tl.tuple,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write the row-wise layout of the tile whose corner is at (top, left) in a matrix of height x width."""
-    codes, scales, scale_row_stride, scale_column_stride = destination
-    DOWN: tl.constexpr = tile.shape[0] // BLOCK_ROWS
-    ACROSS: tl.constexpr = tile.shape[1] // BLOCK_COLUMNS
-    LIMIT: tl.constexpr = 448.0 if codes.dtype.element_ty == tl.float8e4nv else 57344.0
 
     blocks = tl.reshape(tile, (DOWN, BLOCK_ROWS, ACROSS, BLOCK_COLUMNS))
     # Magnitudes order as their bits do, and that way a NaN wins, where a floating-point maximum would drop it.
@@ -69,16 +71,19 @@ def _quantize_tile(
         multiplier, scale = _e8m0_scale(amax_bits, LIMIT)
     else:
         multiplier, scale = _float32_scale(amax_bits, LIMIT)
-    quantized = tl.reshape(blocks * multiplier[:, None, :, None], tile.shape).to(codes.dtype.element_ty)
+    scaled = tl.reshape(blocks * multiplier[:, None, :, None], tile.shape)
+    tl.store(codes + rows * width + columns, scaled.to(codes.dtype.element_ty), inside)
 
-    rows = top + tl.arange(0, tile.shape[0])[:, None]
-    columns = left + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(codes + rows * width + columns, quantized, (rows < height) & (columns < width))
+    scale_rows = tile_row * DOWN + tl.arange(0, DOWN)[:, None]
+    scale_columns = tile_column * ACROSS + tl.arange(0, ACROSS)[None, :]
+    has_values = (scale_rows * BLOCK_ROWS < height) & (scale_columns * BLOCK_COLUMNS < width)
+    tl.store(scales + scale_rows * scale_row_stride + scale_columns * scale_column_stride, scale, has_values)
 
-    scale_rows = top // BLOCK_ROWS + tl.arange(0, DOWN)[:, None]
-    scale_columns = left // BLOCK_COLUMNS + tl.arange(0, ACROSS)[None, :]
-    inside = (scale_rows * BLOCK_ROWS < height) & (scale_columns * BLOCK_COLUMNS < width)
-    tl.store(scales + scale_rows * scale_row_stride + scale_columns * scale_column_stride, scale, inside)
+
+@triton.jit
+def _divmod(index: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Widened, since offsets into a large matrix overflow 32 bits."""
+    return (index // count).to(tl.int64), (index % count).to(tl.int64)
 
 
 @triton.jit

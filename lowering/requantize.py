@@ -106,22 +106,26 @@ def _cat_requantize_kernel(
         size = tl.cast(widths[slot], tl.int64) * rows
         if (start >= 0) & (start < size):
             index = start + tl.arange(0, BLOCK)
-            codes = tl.load(parts[slot] + index, index < size)
-            target = out + index // widths[slot] * out_width + index % widths[slot]
-            tl.store(target, _requantize(codes, scales, FIRST + slot, PARTS), index < size)
+            offset = index if rows == 1 else index // widths[slot] * out_width + index % widths[slot]
+            _requantize(parts[slot] + index, out + offset, index < size, scales, FIRST + slot, PARTS)
         start -= tl.cdiv(size, BLOCK) * BLOCK
         out += widths[slot]
 
 
 @triton.jit
-def _requantize(codes: tl.tensor, scales: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+def _requantize(
+    source: tl.tensor, target: tl.tensor, mask: tl.tensor, scales: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr
+) -> None:
     scale = tl.load(scales + PART).to(tl.float32)
     largest = scale
     for other in tl.static_range(PARTS):
         largest = tl.maximum(largest, tl.load(scales + other).to(tl.float32))
+    # Each branch loads and stores for itself: bytes that cross a branch are unpacked to a register each.
     if (scale >= 0) & (scale < largest):
-        codes = (codes.to(tl.float32) * tl.div_rn(scale, largest)).to(codes.dtype)  # The conversion saturates.
-    return codes
+        values = tl.load(source, mask).to(tl.float32) * tl.div_rn(scale, largest)
+        tl.store(target, values.to(target.dtype.element_ty), mask)  # The conversion saturates.
+    else:
+        tl.store(target, tl.load(source, mask), mask)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[list[Tensor], Tensor, int], output: Tensor) -> None:

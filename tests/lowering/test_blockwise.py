@@ -188,7 +188,7 @@ def test_feeds_scaled_mm(format, columnwise, compiled):
         (p, p_scales), (q, q_scales) = (a.columnwise, b.columnwise) if columnwise else (a.rowwise, b.rowwise)
         return torch._scaled_mm(p, q.T, p_scales, q_scales.T, out_dtype=torch.float32), a, b
 
-    out, *operands = torch.compile(product, fullgraph=True, disable=not compiled)(*sample(2, 256, 384).cuda())
+    out, *operands = torch.compile(product, fullgraph=True, disable=not compiled)(*sample(2, 512, 1024).cuda())
     x, y = (operand.dequantize(torch.float64, columnwise=columnwise) for operand in operands)
     expected = x.T @ y if columnwise else x @ y.T
     assert (out - expected).norm() < 1e-3 * expected.norm()

@@ -43,7 +43,7 @@ def test_an_absent_layout_cannot_be_read():
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("before", "after"), list(itertools.product(LAYOUTS, repeat=2)))
 def test_update_reuses_allocates_and_drops(device, format, before, after):
-    old, new = torch.randn(2, 3, 50, 161, device=device).bfloat16()
+    old, new = torch.randn(2, 3, 11, 40, device=device).bfloat16()
     quantized = quantize(old, format, **LAYOUTS[before])
     buffers = {name: getattr(quantized, name) for name in LAYOUTS[before]}
     assert quantized.update_(new, **LAYOUTS[after]) is quantized

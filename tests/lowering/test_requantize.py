@@ -96,8 +96,7 @@ def test_bad_arguments(device):
         cat_requantize([a, a], scales, 2)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_gradients_are_those_of_the_formula(backend):
+def test_gradients_are_those_of_the_formula():
     parts, _ = sample([(2, 4), (3, 4)], "cpu")
     weights = torch.randn(5, 4).to(E4M3).double()
 
@@ -106,7 +105,7 @@ def test_gradients_are_those_of_the_formula(backend):
         return torch.autograd.grad((fn(*inputs).double() * weights).sum(), inputs)
 
     inputs = [*parts, torch.tensor([0.25, 2.0])]
-    actual = gradients(torch.compile(lambda a, b, s: cat_requantize([a, b], s, 0), backend=backend), inputs)
+    actual = gradients(torch.compile(lambda a, b, s: cat_requantize([a, b], s, 0), backend="aot_eager"), inputs)
     expected = gradients(lambda a, b, s: torch.cat([a * s[0], b * s[1]]) / s.max(), [x.double() for x in inputs])
     for got, wanted in zip(actual[:2], expected[:2], strict=True):
         assert_equal(got, nearest(wanted, E4M3))

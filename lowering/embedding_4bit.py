@@ -131,7 +131,7 @@ def _fused(
     out = packed.new_empty((*ids.shape, width), dtype=dtype)
     flat = ids.flatten()
     run = math.gcd(width, blocksize, 16 // dtype.itemsize)  # at best, one 16-byte store
-    block_runs = 512
+    block_runs = 512  # measured on an H100, where time is flat from 256 to 2048
     tiles = (ids.numel() * (width // run) + block_runs - 1) // block_runs
     with torch.cuda.device_of(ids):
         wrap_triton(embedding_4bit_kernel)[(tiles,)](
@@ -166,7 +166,7 @@ def _unfused(
 
     levels = torch.tensor(_LEVELS[quant_type], dtype=torch.float32, device=ids.device)
     if not _keeps_negative_zero(width, blocksize):
-        levels += 0.0
+        levels += 0.0  # -0.0 + 0.0 is 0.0
     values = levels[codes.int()] * absmax[start // blocksize].float().unsqueeze(-1)
     return values.to(dtype).view(*ids.shape, width)
 
@@ -188,4 +188,6 @@ def _(
 def _keeps_negative_zero(width: int, blocksize: int) -> bool:
     """Whether bitsandbytes takes its scalar CPU path. Its AVX-512 and Python paths decode FP4's -0.0 as 0.0."""
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return width % 2 == 0 and not (avx512 and (width % 16 == 0 or blocksize >= 2048))
+    python = width % 2 != 0 or (avx512 and blocksize >= 2048)
+    vectorized = avx512 and width % 16 == 0 and not torch.cuda.is_available()  # its CUDA build has no such path
+    return not (python or vectorized)

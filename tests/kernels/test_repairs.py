@@ -51,6 +51,24 @@ def test_random_rows_are_rounded_once(kernel, reference):
     assert not within_one_rounding(kernel)
 
 
+@pytest.mark.skipif(
+    DEVICE == "cpu" and triton.__version__.startswith("3.6"), reason="this interpreter fails on a loop's tensor bound"
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_liger_sparsemax_backward(dtype):
+    from liger_kernel.ops.sparsemax import _sparsemax_backward_kernel as kernel
+
+    eps = torch.finfo(dtype).eps
+    rows = ([0.5, 0.5, 0], [1, 1 + eps, 5], [0, 0, 0], [-eps / 2, eps / 2, 0])
+    y, upstream, result, exact = (torch.tensor([row] * ROWS, dtype=dtype, device=DEVICE) for row in rows)
+    arguments = {"o_ptr": y, "go_ptr": upstream, "gi_ptr": result, "stride": 3, "n_cols": 3, "BLOCK_SIZE": 4}
+    repaired, _ = reviewed(kernel, arguments)
+
+    for launched, is_right in ((repaired, True), (kernel, False)):
+        launched[(ROWS,)](*arguments.values(), 4)
+        assert torch.equal(result, exact) == is_right
+
+
 def test_weighted_sum_keeps_its_products_wide():
     kernel, x = defective.weighted_in_half, close_rows(torch.float16)
     weights = torch.rand(ROWS, COLUMNS).mul(20).softmax(-1).to(x)

@@ -1,20 +1,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
-from fixed_inductor.patterns.core.walk import is_transparent, origin, readers
-from fixed_inductor.patterns.stacking.pairing import pair
+from fixed_inductor.patterns.core.walk import is_transparent, readers
+from fixed_inductor.patterns.stacking.factors import factors
+from fixed_inductor.patterns.stacking.pairing import pair, scale_values
 from fixed_inductor.patterns.stacking.products import multiply_parts
-from fixed_inductor.patterns.stacking.repairs import Use, dequantize_parts, requantize, rescale_parts
-from fixed_inductor.patterns.stacking.stack import SharedScale, Stack, keeps_bits
+from fixed_inductor.patterns.stacking.repairs import Use, dequantize_parts, requantize
+from fixed_inductor.patterns.stacking.stack import Monomial, SharedScale, Stack, keeps_codes
 
-_KEPT = "each part keeps its own scale"
-_REQUANTIZED = "the parts are requantized to the largest scale"
 _STORES = ("output", "copy_", "copy", "setitem")
-
-Remedy = tuple[Use, str, Callable[[Use], None]]
+_LARGE_SCALE = 8  # Codes times more than this would be values in the thousands, so such scales probably divide.
 
 
 class StackedFp8Scale(Rule):
@@ -27,8 +24,10 @@ class StackedFp8Scale(Rule):
     scale = torch.stack([q.scale, k.scale, v.scale]).max()
     ```
 
-    **Repair.** Codes that are dequantized in the graph, or fed to a scaled matmul, keep their own scales. Codes that
-    leave the graph with one scale are requantized to the largest by one kernel, and that part keeps its bits.
+    **Repair.** Codes that are dequantized in the graph keep their own scales. So do those fed to a scaled matmul, by
+    separate products or one scale for each row, unless they are interleaved or the GPU does not take their sizes.
+    Those, and codes that leave the graph with one scale, are requantized to the largest by one kernel; the part with
+    that scale keeps its bits. Scales may multiply or divide.
 
     A part is paired with the scale that the graph quantized it with; failing that, with the one of the same owner
     (`q.codes` with `q.scale`, `codes[1]` with `scales[1]`); failing that, by position. A pairing in doubt is only
@@ -36,6 +35,7 @@ class StackedFp8Scale(Rule):
 
     **Left alone.** Parts that are requantized in the graph, or quantized with the shared maximum; a fused checkpoint,
     whose unused scales are negative. Inputs whose codes show that they were rescaled at load time are only reported.
+    That is judged from the inputs of the call that is compiled, and holds for later calls.
     """
 
     name = "stacked-fp8-scale"
@@ -44,49 +44,79 @@ class StackedFp8Scale(Rule):
 
     def check(self, value: Value) -> Defect | None:
         stack = Stack.of(value)
-        remedies = [] if stack is None else list(_remedies(stack))
-        if not remedies:
+        if stack is None or not (repairs := list(_repairs(stack))):
             return None
-        problem = (
-            f"{len(remedies[0][0].stack.parts)} FP8 tensors are joined under one of their scales, with no rescaling"
-        )
-        involved = [x for use, _, _ in remedies for x in (use.reader, use.scale.value)]
-        if doubt := next((use.pairing.doubt for use, _, _ in remedies if use.pairing.doubt), None):
+        problem = f"{len(stack.parts)} FP8 tensors are joined under one of their scales, with no rescaling"
+        involved = [x for use, _ in repairs for x in (use.reader, use.shared.extreme)]
+        if doubt := next((use.pairing.doubt for use, _ in repairs if use.pairing.doubt), None):
             return Defect(value, problem, doubt, involved)
 
         def repair() -> None:
-            for use, _, apply in remedies:
+            for use, apply in repairs:
                 apply(use)
 
-        return Defect(value, problem, Repair(remedies[0][1], repair), involved)
+        is_lossless = all(apply is not requantize for _, apply in repairs)
+        outcome = "each part keeps its own scale" if is_lossless else "the parts are requantized to the largest scale"
+        return Defect(value, problem, Repair(outcome, repair), involved)
 
 
-def _remedies(stack: Stack) -> Iterator[Remedy]:
-    for reader, steps in readers(stack.value, _keeps_codes):
-        widened = next((step for step in steps if step.is_float and step.dtype not in FP8), None)
-        others = [operand for operand in reader.operands if operand is not steps[-1]]
-        if widened is None and reader.op == "scaled_mm":
-            scale = reader.operands[2 + reader.operands.index(steps[-1])]
-            yield from ((use, _KEPT, multiply_parts) for use in _uses(stack, steps, reader, [scale]))
-        elif widened is None and reader.op not in ("cat", "stack"):
-            scales = _stored(stack.value) if reader.op in _STORES else others
-            uses = [use for use in _uses(stack, steps, reader, scales) if use.scale.is_largest or use.pairing.divides]
-            yield from ((use, _REQUANTIZED, requantize) for use in _best(uses))
-        elif reader.op == "mul" or (reader.op == "div" and reader.operand is steps[-1]):
-            yield from ((use, _KEPT, dequantize_parts) for use in _uses(stack, steps, reader, others))
-        elif widened is not None and reader.op == "matmul" and len(reader.operands) == 2:
-            for divides, scale in _later_factors(reader):
-                apply = partial(rescale_parts, widened=widened, divides=divides)
-                yield from ((use, _KEPT, apply) for use in _uses(stack, steps, reader, [scale]))
+def _repairs(stack: Stack) -> Iterator[tuple[Use, Callable[[Use], None]]]:
+    """Each use of the codes under a shared scale, and how to repair it."""
+    for reader, path in readers(
+        stack.value, lambda x: keeps_codes(x) or (is_transparent(x) and x.dtype == stack.dtype)
+    ):
+        is_widened = path[-1].is_float and path[-1].dtype not in FP8
+        if is_widened or reader.op in ("scaled_mm", "mul", "div"):
+            if use := _scaled(stack, path, reader):
+                yield use, multiply_parts if reader.op == "scaled_mm" else dequantize_parts
+        elif reader.op not in ("cat", "stack") and (use := _handed_on(stack, path, reader)):
+            yield use, requantize
 
 
-def _keeps_codes(value: Value) -> bool:
-    return keeps_bits(value) or (is_transparent(value) and value.dtype not in FP8)
+def _scaled(stack: Stack, path: list[Value], reader: Value) -> Use | None:
+    """The graph applies the shared scale, at the reader or after a product."""
+    applied = list(_multipliers(reader, path[-1]))
+    for factor, power in applied:
+        if (shared := SharedScale.of(factor, len(stack.parts))) and (pairing := pair(stack, shared)):
+            others = (other for other, _ in applied if other is not factor)
+            is_corrected = any(x in shared.sources for other in others for x in other.ancestors(16))
+            if not is_corrected and pairing.power in (None, power):
+                return Use(stack, path, reader, shared, power, pairing)
+    return None
 
 
-def _uses(stack: Stack, steps: list[Value], reader: Value, scales: list[Value]) -> list[Use]:
-    shared = filter(None, (SharedScale.of(scale, len(stack.parts)) for scale in scales if scale.op != "number"))
-    return [Use(stack, steps, reader, scale, pairing) for scale in shared if (pairing := pair(stack, scale))]
+def _multipliers(reader: Value, data: Value, depth: int = 3) -> Iterator[tuple[Value, int]]:
+    """The factors that `data` meets at `reader` and beyond, for as long as all that happens to it is linear."""
+    others = [operand for operand in reader.operands if operand is not data]
+    if reader.op == "scaled_mm" and data in reader.operands[:2]:
+        yield from (factor for scale in reader.operands[2:4] for factor in factors(scale))
+    elif len(others) == 1 and (reader.op == "mul" or (reader.op == "div" and reader.operand is data)):
+        yield from factors(others[0], 1 if reader.op == "mul" else -1)
+    elif reader.op != "matmul":
+        return
+    has_bias = len(reader.operands) > (4 if reader.op == "scaled_mm" else 2)
+    if depth and not has_bias and len(following := list(readers(reader))) == 1:
+        yield from _multipliers(following[0][0], following[0][1][-1], depth - 1)
+
+
+def _handed_on(stack: Stack, path: list[Value], reader: Value) -> Use | None:
+    """The codes and the shared scale leave the graph, or go to an op that cannot be seen into."""
+    uses = {}
+    companions = _stored(reader) if reader.op in _STORES else reader.operands
+    for scale in companions:
+        shared = SharedScale.of(Monomial.of(scale).root, len(stack.parts))
+        if shared and (pairing := pair(stack, shared)):
+            if any(shared.is_listed_in(companion) for companion in companions):
+                pairing = replace(pairing, doubt="each part's own scale is handed on too")
+            if not pairing.power and (min(scale_values(shared), default=0) > _LARGE_SCALE) == shared.is_largest:
+                pairing = replace(pairing, doubt="it is not clear whether the scales multiply or divide")
+            power = pairing.power or (1 if shared.is_largest else -1)
+            uses[shared.extreme] = Use(stack, path, reader, shared, power, pairing)
+    best = [use for use in uses.values() if use.pairing.is_certain and not use.pairing.doubt] or list(uses.values())
+    if len(best) > 1:
+        doubt = "it is not clear which of the returned scales goes with these codes"
+        return replace(best[0], pairing=replace(best[0].pairing, doubt=doubt))
+    return best[0] if best else None
 
 
 def _stored(value: Value) -> list[Value]:
@@ -94,27 +124,4 @@ def _stored(value: Value) -> list[Value]:
     flow = value.flow
     writers = [flow.value(node) for nodes in flow.writers.values() for node in nodes]
     stores = [flow.value(flow.graph.output_node()), *(writer for writer in writers if writer.op in _STORES)]
-    return list(dict.fromkeys(x for store in stores for x in store.operands if x.is_float and store in x.users))
-
-
-def _best(uses: list[Use]) -> list[Use]:
-    """Of several scales that leave the graph with the codes, the one that belongs to them."""
-    certain = [use for use in uses if use.pairing.evidence != "position" and not use.pairing.doubt]
-    candidates = certain or uses
-    if len({use.scale.form.root for use in candidates}) > 1:
-        doubt = "it is not clear which of the returned scales goes with these codes"
-        return [replace(candidates[0], pairing=replace(candidates[0].pairing, doubt=doubt))]
-    return candidates[:1]
-
-
-def _later_factors(product: Value, depth: int = 2) -> Iterator[tuple[bool, Value]]:
-    """What the result of a matmul is multiplied by, or divided by (True), before anything else reads it."""
-    uses = list(readers(product))
-    if len(uses) != 1 or uses[0][0].op not in ("mul", "div") or not depth:
-        return
-    reader, steps = uses[0]
-    for index, factor in enumerate(reader.operands):
-        if factor is not steps[-1] and (index or reader.op == "mul"):
-            terms = origin(factor).operands if origin(factor).op == "mul" else []
-            yield from ((reader.op == "div", term) for term in (terms or [factor]))
-    yield from _later_factors(reader, depth - 1)
+    return [x for store in stores for x in store.operands if x.is_float and store in x.users]

@@ -1,25 +1,29 @@
 """FP8 codes that are joined into one tensor, and the one scale that stands for all of theirs."""
 
-import functools
 import math
 from dataclasses import dataclass
 
 import torch
 
 from fixed_inductor.patterns.core.numbers import literal
-from fixed_inductor.patterns.core.value import FP8, Value
-from fixed_inductor.patterns.core.walk import is_transparent, is_view, origin
+from fixed_inductor.patterns.core.value import FP8, Value, hint
+from fixed_inductor.patterns.core.walk import is_transparent, is_view, origin, readers, rearranges, trail
+from fixed_inductor.patterns.stacking.factors import factors, keeps_all, numel
 
 _LARGEST, _SMALLEST = ("amax", "maximum"), ("amin", "minimum")
 
 
-def keeps_bits(value: Value) -> bool:
-    return is_view(value) or (value.op == "bitcast" and value.example.element_size() == 1)
+def keeps_codes(value: Value) -> bool:
+    """Whether a node only moves or widens FP8 codes, or reads them as bytes."""
+    if value.op == "bitcast":
+        return value.example.element_size() == value.operand.example.element_size() == 1
+    return rearranges(value) and (value.dtype not in FP8 or value.dtype == value.operand.dtype)
 
 
 @dataclass(frozen=True)
 class Stack:
     value: Value
+    #: They hold codes of type `dtype`, as that type, as bytes or widened.
     parts: list[Value]
     dtype: torch.dtype
     #: Counted from the front of the result.
@@ -27,29 +31,35 @@ class Stack:
 
     @classmethod
     def of(cls, value: Value) -> "Stack | None":
-        if value.dtype not in (*FP8, torch.uint8, torch.int8) or len(value.operands) < 2:
+        if len(value.operands) < 2:
             return None
-        parts = _leaves(value)
-        dtypes = {value.dtype if value.dtype in FP8 else origin(part, keeps_bits).dtype for part in parts}
+        parts = _parts(value)
+        dtypes = {_fp8_type(trail(part, keeps_codes)) for part in parts}
+        if dtypes == {None} and value.dtype in (torch.uint8, torch.int8):
+            dtypes = {_fp8_type([reader for reader, _ in readers(value, is_view) if reader.op == "bitcast"])}
         dtype = dtypes.pop()
-        return cls(value, parts, dtype, _dim(value)) if dtype is not None and dtype in FP8 and not dtypes else None
+        return None if dtype is None or dtypes else cls(value, parts, dtype, _dim(value))
 
     def pieces(self, parts: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
         """The parts as FP8 tensors, which `torch.cat` on `dim` joins."""
-        adds_dim = parts[0].dim() < len(self.value.shape)
-        return [(part.unsqueeze(self.dim) if adds_dim else part).view(self.dtype) for part in parts]
+        codes = [part.to(self.dtype) if part.is_floating_point() else part.view(self.dtype) for part in parts]
+        return [q.unsqueeze(self.dim) if q.dim() < len(self.value.shape) else q for q in codes]
+
+
+def _fp8_type(values: list[Value]) -> torch.dtype | None:
+    return next((value.dtype for value in reversed(values) if value.dtype in FP8), None)
 
 
 def _dim(value: Value) -> int:
     default = 1 if value.spelling == "hstack" and len(value.shape) > 1 else 0
-    return value.option("dim", default) % len(value.shape)
+    return hint(value.read(value.option("dim", default)).example) % len(value.shape)
 
 
-def _leaves(value: Value) -> list[Value]:
+def _parts(value: Value) -> list[Value]:
     def continues(part: Value) -> bool:
-        return part.op == value.op == "cat" and _dim(part) == _dim(value)
+        return part.op == value.op == "cat" and _dim(part) == _dim(value) and len(part.users) == 1
 
-    return [leaf for part in value.operands for leaf in (_leaves(part) if continues(part) else [part])]
+    return [leaf for part in value.operands for leaf in (_parts(part) if continues(part) else [part])]
 
 
 @dataclass(frozen=True)
@@ -62,66 +72,44 @@ class Monomial:
 
     @classmethod
     def of(cls, value: Value) -> "Monomial":
-        factor, power = 1.0, 1
-        while True:
-            numbers = [literal(operand) for operand in value.operands] if value.op in ("mul", "div") else [None, None]
-            if value.op == "item" or (
-                is_transparent(value) and math.prod(value.operand.shape) <= math.prod(value.shape)
-            ):
-                value = value.operand
-            elif value.op == "reciprocal":
-                value, power = value.operand, -power
-            elif numbers[1]:
-                factor *= numbers[1] ** (power if value.op == "mul" else -power)
-                value = value.operand
-            elif numbers[0]:
-                factor *= numbers[0] ** power
-                value, power = value.operands[1], power if value.op == "mul" else -power
-            else:
-                return cls(value, factor, power)
+        terms = [(term, power, literal(term)) for term, power in factors(value)]
+        variables = [(term, power) for term, power, number in terms if not number]
+        if len(variables) != 1:
+            return cls(origin(value, keeps_all))
+        root, power = variables[0]
+        return cls(root, math.prod(number**power for _, power, number in terms if number), power)
 
 
 @dataclass(frozen=True)
 class SharedScale:
-    """The largest or the smallest of several scales, perhaps inverted or times a constant."""
+    """The largest or the smallest of several scales."""
 
-    value: Value
-    form: Monomial
+    extreme: Value
     #: One value for each scale, or a single one that holds them all.
     sources: list[Value]
+    is_largest: bool
 
     @classmethod
     def of(cls, value: Value, count: int) -> "SharedScale | None":
-        form = Monomial.of(value)
-        extreme = origin(form.root, lambda step: is_transparent(step) or step.op == "clamp")
+        extreme = origin(value, lambda step: is_transparent(step) or step.op == "clamp")
         family = _LARGEST if extreme.op in _LARGEST else _SMALLEST
-        if extreme.op not in family or math.prod(extreme.shape) != 1:
+        if extreme.op not in family or numel(extreme) != 1:
             return None
         sources = [scale for operand in extreme.operands for scale in _scales(operand, family)]
-        sizes = [math.prod(source.shape) for source in sources]
-        is_one_each = sizes in ([1] * count, [count])
-        return cls(value, Monomial(extreme, form.factor, form.power), sources) if is_one_each else None
+        sources = [source for source in sources if literal(source) is None]  # A constant is a floor.
+        is_one_each = [numel(source) for source in sources] in ([1] * count, [count])
+        return cls(extreme, sources, family == _LARGEST) if is_one_each else None
 
-    @property
-    def is_largest(self) -> bool:
-        return (self.form.root.op in _LARGEST) == (self.form.power > 0)
-
-    def each(self, sources: tuple[torch.Tensor, ...], order: list[int], may_be_unset: bool) -> list[torch.Tensor]:
-        """What this scale should have been for each part, as 0-d fp32 tensors."""
-        scales = list(sources[0].flatten().unbind()) if len(sources) == 1 else [x.reshape(()) for x in sources]
-        scales = [scale.float() for scale in scales]
-        if may_be_unset:  # A fused checkpoint has one real scale, and negative placeholders.
-            largest = functools.reduce(torch.maximum, scales)
-            scales = [torch.where(scale < 0, largest, scale) for scale in scales]
-        scales = [scales[index] if self.form.power > 0 else scales[index].reciprocal() for index in order]
-        return scales if self.form.factor == 1 else [scale * self.form.factor for scale in scales]
+    def is_listed_in(self, value: Value) -> bool:
+        """Whether `value` holds each of the scales."""
+        return set(_scales(value, ())) == set(self.sources)
 
 
-def _scales(value: Value, family: tuple[str, str]) -> list[Value]:
+def _scales(value: Value, family: tuple[str, ...]) -> list[Value]:
     """The values that a nest of stacks and maximums joins. The maximum of anything else is one scale."""
-    source = origin(value, lambda step: is_transparent(step) and math.prod(step.operand.shape) == math.prod(step.shape))
-    if source.op in ("stack", "cat", *family):
+    source = origin(value, lambda step: keeps_all(step) and numel(step.operand) == numel(step) and step.op != "item")
+    if source.op in ("stack", "cat", "full", *family):
         scales = [scale for operand in source.operands for scale in _scales(operand, family)]
         if len(scales) > 1:
             return scales
-    return [value]
+    return [source if isinstance(source.example, torch.Tensor) else value]

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 
-from kernels.defective import in_helpers, row, stored_in_a_branch_not_taken, widened_again
-from kernels.support import (
+from kernel_stage.defective import in_helpers, row, stored_in_a_branch_not_taken, widened_again
+from kernel_stage.support import (
     COLUMNS,
     KernelRule,
     arguments_for,

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from kernels.survey import survey
+from kernel_stage.survey import survey
 
 
 def test_liger_kernel():

@@ -10,8 +10,8 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from kernels import defective
-from kernels.support import arguments_for, close_rows, graph_of, review_of, reviewed
+from kernel_stage import defective
+from kernel_stage.support import arguments_for, close_rows, graph_of, review_of, reviewed
 
 TARGET = GPUTarget("cuda", 90, 32)
 

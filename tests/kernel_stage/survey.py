@@ -1,6 +1,6 @@
 """Runs the matcher over every Triton function in some installed packages, as if all of their tensors were bf16.
 
-    cd tests && python -m kernels.survey liger_kernel torchao
+    cd tests && python -m kernel_stage.survey liger_kernel torchao
 
 The files are parsed and not imported, which also covers kernels for hardware that is not here.
 """

@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 from fixed_inductor import FixedInductor
-from kernels.defective import in_helpers, widened_again
-from kernels.support import COLUMNS, ROWS, centred, close_rows
+from kernel_stage.defective import in_helpers, widened_again
+from kernel_stage.support import COLUMNS, ROWS, centred, close_rows
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import triton.language as language
 from triton.language import constexpr
 
 from fixed_inductor.patterns.core.location import Location
-from kernels import defective
-from kernels.support import COLUMNS, DEVICE, ROWS, arguments_for, centred, close_rows, output_of, reviewed
+from kernel_stage import defective
+from kernel_stage.support import COLUMNS, DEVICE, ROWS, arguments_for, centred, close_rows, output_of, reviewed
 
 
 @pytest.mark.parametrize("kernel", defective.CENTRING, ids=lambda kernel: kernel.__name__)
@@ -110,6 +110,6 @@ def test_alias_of_the_language_and_a_closure():
 def test_repairs_pass_the_real_compiler(monkeypatch):
     """The interpreter checks few types, and a process that has started it cannot compile."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    command = [sys.executable, "-m", "kernels.compile_offline"]
+    command = [sys.executable, "-m", "kernel_stage.compile_offline"]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -5,9 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from kernels import defective
-from kernels.defective import row
-from kernels.support import arguments_for, close_rows, reviewed
+from kernel_stage import defective
+from kernel_stage.defective import row
+from kernel_stage.support import arguments_for, close_rows, reviewed
 
 LOOKALIKES = []
 

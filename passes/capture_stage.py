@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fixed_inductor.passes.dialects import Capturing
+from fixed_inductor.passes.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.dynamo_hooks import Hook, Subscriber, subscriber_of
 from fixed_inductor.passes.review import Review
-from fixed_inductor.patterns.core.flow import Flow
 from fixed_inductor.patterns.core.location import Location, user_frames
-from fixed_inductor.patterns.core.value import INTEGERS, Value
+from fixed_inductor.patterns.core.value import INTEGERS
 from fixed_inductor.patterns.core.vocabulary import describe
 from fixed_inductor.patterns.embedding_recast import KEEPS_FLOAT, EmbeddingRecast
 from fixed_inductor.patterns.quant_state_copy import QuantStateCopy, attribute_names, traceable_copy
@@ -93,13 +92,9 @@ def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node) -> bool:
     frames = user_frames(cast.meta.get("stack_trace"))
     if rule is None or review.is_silenced(rule, frames) or frames[0] in _intended_casts(tx):
         return False
-    dialect = Capturing(tx.output.root_tracer.graph)
-
-    def value(node: Node) -> Value:
-        return Flow(node.graph, dialect).value(node)
-
+    graphs = CapturedGraphs(tx.output)
     try:
-        verdict = rule.check_cast(value(cast), value(owner))
+        verdict = rule.check_cast(graphs.value(cast), graphs.value(owner), graphs.across)
     except Exception as error:
         log.debug("rule %s failed", rule.name, exc_info=True)
         review.failed(rule, frames[0], error)
@@ -164,7 +159,7 @@ def _attribute_names(tx: Any, item: Any) -> Any:
 
 def _deep_copy(tx: Any, state: Any, stock: Callable[[], Any]) -> Any:
     trace = _trace_of(tx.output)
-    rule = trace and trace.subscriber.policy.find(QuantStateCopy)
+    rule = trace.subscriber.policy.find(QuantStateCopy) if trace else None
     if trace is None or rule is None or trace.is_copying:
         return stock()
     review, frames = Review(trace.subscriber.policy), _frames(tx)
@@ -179,7 +174,7 @@ def _deep_copy(tx: Any, state: Any, stock: Callable[[], Any]) -> Any:
     finally:
         trace.is_copying = False
     clones = [node for node in graph.nodes if node not in known and node.target == "clone"]
-    sources = {Capturing(graph).storage(clone.all_input_nodes[0]) for clone in clones}
+    sources = {CapturedGraphs(tx.output).dialect.storage(clone.all_input_nodes[0]) for clone in clones}
     if not clones or len(sources) < len(clones):  # A deep copy keeps shared memory shared, and clones do not.
         return stock()
     if not review.may_fix(rule):

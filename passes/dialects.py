@@ -1,6 +1,7 @@
 """The two kinds of graph that rules read: before autograd (Dynamo's, or an exported one), and the joint graph."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -61,11 +62,8 @@ class _Dialect:
 
     @contextlib.contextmanager
     def _faking(self, graph: Graph | None, examples: Any) -> Iterator[None]:
-        fakes = (x for x in tree_leaves(examples) if isinstance(x, FakeTensor))
-        fake = next(fakes, None)
-        if fake is None and graph is not None:
-            fake = next((x for x in map(self.example, graph.nodes) if isinstance(x, FakeTensor)), None)
-        mode = detect_fake_mode() if fake is None else fake.fake_mode
+        candidates = itertools.chain(tree_leaves(examples), map(self.example, graph.nodes if graph else ()))
+        mode = next(filter(None, map(maybe_get_fake_mode, candidates)), None) or detect_fake_mode()
         with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
             yield
 
@@ -94,32 +92,15 @@ class Forward(_Dialect):
         return None if argument is None else describe_input(argument.source.name, argument.example)
 
     def disguise(self, node: Node) -> str | None:
-        # What an op does to a wrapper subclass is the subclass's business, and shows only in the joint graph.
-        if node.op.startswith("call") and self._has_subclasses and any(map(self.is_subclass, node.all_input_nodes)):
-            return "subclass op"
-        return None
+        return "transformed" if is_transformed(self.example(node)) else None
 
     def obstacle(self, node: Node) -> str | None:
         return None
-
-    def is_subclass(self, node: Node) -> bool:
-        return is_traceable_wrapper_subclass(self.example(node))
-
-    @cached_property
-    def _has_subclasses(self) -> bool:
-        return any(map(self.is_subclass, self._root.nodes))
 
     @cached_property
     def _arguments(self) -> dict[int, Any]:
         placeholders = self._root.find_nodes(op="placeholder")
         return {id(self.example(node)): node.meta["grapharg"] for node in placeholders if "grapharg" in node.meta}
-
-
-class Capturing(Forward):
-    """The part of a graph that Dynamo has built so far. It is only read, so subclasses count as what they stand for."""
-
-    def disguise(self, node: Node) -> str | None:
-        return None
 
 
 class Exported(Forward):
@@ -159,7 +140,7 @@ class Joint(_Dialect):
 
     def __init__(self, graph: Graph, inputs: Sequence[tuple[str, Any] | None]) -> None:
         self._inputs = inputs
-        self._differentiated = {_origin(node) for node in graph.nodes if _is_derived(node)}
+        self._differentiated = {_origin(node) for node in graph.nodes if _is_derived(node)} - {(None, None)}
 
     def trace(self, fn: Callable[..., Any], examples: Sequence[Any]) -> Graph:
         return self._trace(fn, examples, decomposition_table=select_decomp_table())
@@ -168,7 +149,8 @@ class Joint(_Dialect):
         return []
 
     def input(self, node: Node) -> Input | None:
-        descriptor, attributes = node.meta.get("desc"), []
+        descriptor: Any = node.meta.get("desc")
+        attributes: list[str] = []
         while hasattr(descriptor, "attr"):  # An inner tensor of a subclass.
             descriptor, attributes = descriptor.base, [descriptor.attr, *attributes]
         index = descriptor.idx if type(descriptor).__name__ == "PlainAOTInput" else None
@@ -199,6 +181,11 @@ def describe_input(name: str, data: Any) -> Input:
     is_state = is_parameter or "._buffers[" in name or "._modules[" in name or name.startswith("L['self'].")
     is_readable = is_real and not is_traceable_wrapper_subclass(data)
     return Input(name, data.as_subclass(torch.Tensor).detach() if is_readable else None, is_state, is_parameter)
+
+
+def is_transformed(example: Any) -> bool:
+    """Whether a value lives inside `torch.vmap` or another transform of `torch.func`."""
+    return isinstance(example, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(example)
 
 
 def _is_derived(node: Node) -> bool:

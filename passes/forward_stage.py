@@ -3,15 +3,16 @@
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fixed_inductor.passes.capture_stage import COPY, FINDINGS
 from fixed_inductor.passes.dialects import Forward
 from fixed_inductor.passes.review import Review
-from fixed_inductor.passes.rewrite import act, rewrite
+from fixed_inductor.passes.rewrite import act, log, rewrite
 from fixed_inductor.patterns.core.flow import Flow
 from fixed_inductor.patterns.core.out_of_place import respell_writes
 from fixed_inductor.patterns.core.value import Value
@@ -21,13 +22,36 @@ from fixed_inductor.patterns.quant_state_copy import QuantStateCopy
 def run(gm: GraphModule, dialect: Forward, review: Review) -> None:
     for module, unread in list(_graphs(gm, ())):
         flow = Flow(module.graph, dialect, unread)
+        has_changed = _finish_capture(flow, review)
+        if _rewrite_out_of_place(flow, review) or has_changed:
+            flow.commit()
+            _keep_results_distinct(module, unread, dialect)
+            module.recompile()
+
+
+def _rewrite_out_of_place(flow: Flow, review: Review) -> bool:
+    """Rules match in-place arithmetic in its pure spelling, which is kept only if one of them makes a repair."""
+    try:
         with flow.edit() as respelling:
             respell_writes(flow)
-        if _finish_capture(flow, review) | rewrite(flow, review):
-            flow.commit()
-            module.recompile()
-        else:
-            flow.revert(respelling)
+    except Exception:  # A tensor subclass may have only the in-place form of an op.
+        log.debug("in-place ops stay as they are", exc_info=True)
+        return rewrite(flow, review)
+    if not (has_changed := rewrite(flow, review)):
+        flow.revert(respelling)
+    return has_changed
+
+
+def _keep_results_distinct(gm: GraphModule, unread: Collection[int], dialect: Forward) -> None:
+    """An `autograd.Function` that returns one tensor twice drops a gradient, and a repair may merge two values."""
+    output = gm.graph.output_node()
+    results, structure = tree_flatten(output.args)
+    for index in unread:
+        if isinstance(result := results[index], Node) and isinstance(dialect.example(result), torch.Tensor):
+            with gm.graph.inserting_before(output):
+                results[index] = gm.graph.call_function(torch.ops.aten.clone.default, (result,))
+            dialect.annotate(results[index], dialect.evaluate(results[index]), like=result)
+    output.args = tree_unflatten(results, structure)
 
 
 def _finish_capture(flow: Flow, review: Review) -> bool:
@@ -59,10 +83,10 @@ def _graphs(gm: GraphModule, unread: Collection[int]) -> Iterator[tuple[GraphMod
 
 def _unread_results(child: GraphModule, call: Node, position: int) -> Collection[int]:
     hops = torch.ops.higher_order
-    results = child.graph.output_node().args[0]
+    results: Any = child.graph.output_node().args[0]
     if call.target is hops.autograd_function_apply and position == 0:
         results = results[0]  # The rest is what was saved for backward.
-    elif call.target.__name__ not in ("tag_activation_checkpoint", "wrap", "invoke_subgraph"):
+    elif getattr(call.target, "__name__", None) not in ("tag_activation_checkpoint", "wrap", "invoke_subgraph"):
         return ()
     if not all(user.target is operator.getitem for user in call.users):
         return ()

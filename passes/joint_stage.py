@@ -1,16 +1,21 @@
 """Runs the rules on the ATen joint graph, for the code that the forward stage could not see into."""
 
 import contextlib
+import importlib
+import pkgutil
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fixed_inductor import lowering
 from fixed_inductor.passes import coverage, kernel_stage
-from fixed_inductor.passes.dialects import Forward, Joint
+from fixed_inductor.passes.dialects import Joint, is_transformed
 from fixed_inductor.passes.review import Policy, Review
 from fixed_inductor.passes.rewrite import rewrite
 from fixed_inductor.patterns.core.flow import Flow
@@ -23,11 +28,14 @@ from fixed_inductor.patterns.core.writes import written
 class JointStage:
     """The joint stage of one Dynamo graph. It has work only if `lines` is not empty."""
 
-    def __init__(self, gm: GraphModule, dialect: Forward, policy: Policy) -> None:
+    def __init__(self, gm: GraphModule, policy: Policy) -> None:
         self.review = Review(policy)
         self.has_run = self.has_changed = False
         #: Only matches on these lines count. The forward stage has judged the others, with more to go on.
-        self.lines = _hidden_lines(gm, dialect)
+        self.lines = _hidden_lines(gm)
+        if self.lines:  # Cached code may call an op that this stage inserted in another process.
+            for module in pkgutil.iter_modules(lowering.__path__):
+                importlib.import_module(f"{lowering.__name__}.{module.name}")
         arguments = (node.meta.get("grapharg") for node in gm.graph.find_nodes(op="placeholder"))
         self.inputs = [argument and (argument.source.name, argument.example) for argument in arguments if self.lines]
 
@@ -36,7 +44,8 @@ class JointStage:
         if not self.lines:
             return
         flow = Flow(graph, Joint(graph, self.inputs))
-        self.has_changed |= rewrite(flow, self.review, lambda value: value.frames[0] in self.lines)
+        with unset_fake_temporarily():  # Rules read the real values of inputs.
+            self.has_changed |= rewrite(flow, self.review, lambda value: value.frames[0] in self.lines)
         flow.commit()
         if graph.owning_module is not None:
             known = len(self.review.findings)
@@ -62,17 +71,23 @@ class _Finished(Exception):
     pass
 
 
-def _hidden_lines(gm: GraphModule, dialect: Forward) -> set[Location]:
+def _hidden_lines(gm: GraphModule) -> set[Location]:
     hidden: list[Node] = []
     for module in gm.modules():
         if not isinstance(module, GraphModule):
             continue
         for node in module.graph.nodes:
             if node.target is torch.ops.higher_order.autograd_function_apply:  # It saves values for its backward.
-                hidden += module.get_submodule(node.args[1].target).graph.nodes
-            elif node.op.startswith("call") and (dialect.disguise(node) or _is_foreign(node) or _writes_input(node)):
+                hidden += getattr(module, node.args[1].target).graph.nodes
+            elif node.op.startswith("call") and (_reads_wrapper(node) or _is_foreign(node) or _writes_input(node)):
                 hidden.append(node)
     return {user_frames(node.meta.get("stack_trace"))[0] for node in hidden if "stack_trace" in node.meta}
+
+
+def _reads_wrapper(node: Node) -> bool:
+    """What an op does to a wrapper subclass, or under `vmap`, shows only in the joint graph."""
+    examples = (source.meta.get("example_value") for source in node.all_input_nodes)
+    return any(is_traceable_wrapper_subclass(example) or is_transformed(example) for example in examples)
 
 
 def _writes_input(node: Node) -> bool:

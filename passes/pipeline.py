@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from fixed_inductor.passes import cache, capture_stage, forward_stage, kernel_stage
+from fixed_inductor.passes import cache, capture_stage, export_stage, forward_stage, kernel_stage
 from fixed_inductor.passes.dialects import Forward
 from fixed_inductor.passes.dynamo_hooks import Subscriber
 from fixed_inductor.passes.joint_stage import JointStage
@@ -62,17 +63,23 @@ class Pipeline(Subscriber):
         self.publish(stage.review)
         return gm.forward
 
+    def repair_exported(self, program: ExportedProgram) -> ExportedProgram:
+        review = Review(self.policy)
+        repaired = export_stage.run(program, review)
+        self.publish(review)
+        return repaired
+
     def reset(self) -> None:
         while self._inductors:
             self._inductors.pop().reset()
 
     def _before_autograd(self, gm: GraphModule) -> JointStage:
-        review, dialect = Review(self.policy), Forward(gm.graph)
+        review = Review(self.policy)
         capture_stage.note_absence(self, review)
-        forward_stage.run(gm, dialect, review)
+        forward_stage.run(gm, Forward(gm.graph), review)
         kernel_stage.run(gm, review)
         self.publish(review)
-        return JointStage(gm, dialect, self.policy)
+        return JointStage(gm, self.policy)
 
     @staticmethod
     def _enable_joint_passes_for_repairs(
@@ -82,6 +89,7 @@ class Pipeline(Subscriber):
         stage.run_alone(gm, example_inputs)
         if stage.has_changed:
             patches.update(use_joint_graph_passes=True, pattern_matcher=False, joint_graph_constant_folding=False)
+            patches.update(selective_decompose=False)  # It traces the joint graph again, and loses the source lines.
 
 
 class _JointPass(CustomGraphPass):

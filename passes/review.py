@@ -8,7 +8,7 @@ from fixed_inductor.patterns.core.location import Location
 from fixed_inductor.patterns.core.rule import Rule
 
 R = TypeVar("R", bound=Rule)
-GapKind = Literal["graph break", "opaque op", "unreadable kernel", "rule failure", "missing hook"]
+GapKind = Literal["graph break", "opaque op", "unreadable kernel", "rule failure", "missing hook", "out of reach"]
 
 
 @dataclass(frozen=True)

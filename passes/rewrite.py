@@ -4,8 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-
 from fixed_inductor.passes.review import Review
 from fixed_inductor.patterns.core.flow import CannotRepair, Flow
 from fixed_inductor.patterns.core.listing import excerpt, graph_diff
@@ -26,18 +24,17 @@ def rewrite(flow: Flow, review: Review, is_candidate: Callable[[Value], bool] = 
             rules[op].append(rule)
 
     settled: set[tuple[Rule, Value]] = set()
-    for sweep in range(_MAX_SWEEPS):
-        last_change = None
+    changes: list[tuple[Rule, Value]] = []
+    for _ in range(_MAX_SWEEPS):
+        before = len(changes)
         for value in flow:
             for rule in rules.get(value.op, ()):
                 if (rule, value) in settled or not is_candidate(value):
                     continue
                 try:
-                    # Rules read the real values of inputs, and Inductor calls its hooks under a fake mode.
-                    with unset_fake_temporarily():
-                        verdict = rule.check(value)
+                    verdict = rule.check(value)
                     if verdict is not None and act(rule, value, verdict, review):
-                        last_change = rule, value
+                        changes.append((rule, value))
                         break
                 except Exception as error:
                     log.debug("rule %s failed", rule.name, exc_info=True)
@@ -46,9 +43,9 @@ def rewrite(flow: Flow, review: Review, is_candidate: Callable[[Value], bool] = 
                     if verdict is None:
                         continue
                 settled.add((rule, value))
-        if last_change is None:
-            return sweep > 0
-    rule, value = last_change
+        if len(changes) == before:
+            return bool(changes)
+    rule, value = changes[-1]
     review.failed(rule, value.frames[0], RuntimeError(f"it still matches after {_MAX_SWEEPS} sweeps"))
     return True
 
@@ -78,7 +75,10 @@ def _apply(flow: Flow, repair: Repair, keep: bool) -> str:
     """Returns the repair's diff. Unless `keep` is set, the repair is then undone."""
     with flow.edit() as change:
         repair.apply()
-    diff = graph_diff(flow, change)
-    if not keep:
-        flow.revert(change)
+    diff = None
+    try:
+        diff = graph_diff(flow, change)
+    finally:
+        if diff is None or not keep:
+            flow.revert(change)
     return diff

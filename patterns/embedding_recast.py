@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +17,12 @@ from fixed_inductor.patterns.embeddings.lora import fuse_lora
 #: Marks the node that stands where a cast was skipped.
 KEEPS_FLOAT = "fixed_inductor_keeps_float"
 
+#: Where a value comes from, if it is the result of a subgraph or an input of one.
+Across = Callable[[Value], list[Value]]
+
 _RING = {"view", "cast", "gather", "cat", "stack", "add", "sub", "neg", "mul", "matmul", "sum", "where", "pad"}
 _SMOOTH = _RING | {"div", "mean", "addmm", "baddbmm", "addcmul", "scaled_add", "lerp", "dropout", "normalize"}
-_SMOOTH |= {"layer_norm", "rms_norm", "tanh", "gelu", "silu", "setitem", "copy", "mutated", "to_local", "redistribute"}
+_SMOOTH |= {"layer_norm", "rms_norm", "tanh", "gelu", "silu", "setitem", "copy", "to_local", "redistribute"}
 _ON_INTEGERS = {"and", "or", "xor", "invert", "bitwise_not", "lshift", "rshift", "floordiv", "floor_divide"}
 _ON_INTEGERS |= {"remainder", "eq", "ne", "one_hot", "bincount", "unique", "item", "tolist"}
 #: Where ops other than gathers take their indices, among their tensor operands.
@@ -60,19 +63,19 @@ class EmbeddingRecast(Rule):
     advice = "drop the cast, or take the dtype from the embedding's weight"
     anchors = ("cast",)
 
-    def check_cast(self, cast: Value, dtype_owner: Value) -> Recast | None:
+    def check_cast(self, cast: Value, dtype_owner: Value, across: Across) -> Recast | None:
         """Judges a cast to the dtype of the integer tensor `dtype_owner`, in a graph that is still being captured."""
         result = cast.operand
         if _op(result) == "add" and 0.5 in map(literal, result.operands):  # Rounding, spelled as truncation.
             return None
-        path, ids = list(_smooth_ancestors(result)), _integer_sources(dtype_owner)
-        lookups = [v for v in path if v.op == "gather" and any(ids & _integer_sources(i) for i in v.operands[1:])]
+        path, ids = list(_smooth_ancestors(result, across)), _integer_sources(dtype_owner)
+        lookups = [(table, index) for table, index in filter(None, map(_lookup, path)) if ids & _integer_sources(index)]
         waves = [v for v in path if _op(v) in ("sin", "cos") and ids & _integer_sources(v)]
         is_mixed = any(value.op == "matmul" for value in path)
-        if not waves and (not lookups or all(_is_whole(result if is_mixed else v.operand) for v in lookups)):
+        if not waves and (not lookups or all(_is_whole(result if is_mixed else table) for table, _ in lookups)):
             return None
-        tables = [origin(value.operand).input for value in lookups]
-        has_features = any(len(result.shape) > len(v.operands[1].shape) for v in lookups) and result.shape[-1] > 1
+        tables = [origin(table).input for table, _ in lookups]
+        has_features = any(len(result.shape) > len(index.shape) for _, index in lookups) and result.shape[-1] > 1
         is_embedding = waves or has_features or any(table and table.is_parameter for table in tables)
         return Recast(
             problem=f"an embedding is cast to {cast.dtype}, the dtype of its ids, which drops fractions and gradients",
@@ -108,16 +111,27 @@ def _op(value: Value | Call) -> str:
     return op_of(pure_spelling(value.op))
 
 
-def _smooth_ancestors(result: Value) -> Iterator[Value]:
+def _lookup(value: Value) -> tuple[Value, Value] | None:
+    """The table and the ids."""
+    if (
+        value.op == "matmul"
+        and (hot := origin(value.operand, lambda step: step.op in ("view", "cast"))).op == "one_hot"
+    ):
+        return value.operands[1], hot.operand
+    return (value.operand, value.operands[1]) if value.op == "gather" else None
+
+
+def _smooth_ancestors(result: Value, across: Across) -> Iterator[Value]:
     """The floating-point values that reach `result` with no rounding, clamping or comparison on the way."""
     pending, seen = [result], {result}
     while pending and len(seen) < 256:
         yield (value := pending.pop())
-        if _op(value) in _SMOOTH:
-            for source in [value.writer] if value.op == "mutated" else value.operands:
-                if source not in seen and (source.is_float or value.op == "mutated"):
-                    seen.add(source)
-                    pending.append(source)
+        if value.op == "mutated":
+            sources = [value.writer]
+        else:
+            sources = [x for x in (value.operands if _op(value) in _SMOOTH else across(value)) if x.is_float]
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
 
 
 def _integer_sources(value: Value) -> set[int]:

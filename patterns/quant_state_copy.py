@@ -78,16 +78,16 @@ def _copy(item: Any, memo: list[tuple[Any, Any]]) -> Any:
         if original is item:
             return duplicate
 
-    duplicate = [] if type(item) is list else {} if type(item) is dict else object.__new__(type(item))
-    memo.append((item, duplicate))
+    new: Any = [] if type(item) is list else {} if type(item) is dict else object.__new__(type(item))
+    memo.append((item, new))
     if type(item) is list:
-        duplicate.extend([_copy(element, memo) for element in item])
+        new.extend([_copy(element, memo) for element in item])
     elif type(item) is dict:
-        duplicate.update({_copy(key, memo): _copy(element, memo) for key, element in item.items()})
+        new.update({_copy(key, memo): _copy(element, memo) for key, element in item.items()})
     else:
         for name in attribute_names(item):
-            object.__setattr__(duplicate, name, _copy(getattr(item, name), memo))
-    return duplicate
+            object.__setattr__(new, name, _copy(getattr(item, name), memo))
+    return new
 
 
 def attribute_names(item: object) -> list[str]:

@@ -2,7 +2,6 @@ import math
 
 import torch
 
-from fixed_inductor.lowering.embedding_4bit import embedding_4bit
 from fixed_inductor.patterns.core.edit import cast, insert, substitute
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
@@ -78,6 +77,8 @@ def _fusion(dequantized: Value, byte_rows: Value, scale_rows: Value) -> Repair |
 
 
 def _dequantize_rows(dequantized: Value, at: Value, *operands: Value, width: int) -> Value:
+    from fixed_inductor.lowering.embedding_4bit import embedding_4bit  # Late, for the time that registering takes.
+
     form = {name: dequantized.option(name) for name in ("blocksize", "quant_type", "dtype")}
 
     def rows(ids: torch.Tensor, packed: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:

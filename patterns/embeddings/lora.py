@@ -4,7 +4,6 @@ import math
 
 from torch import Tensor
 
-from fixed_inductor.lowering.lora_embedding import lora_embedding
 from fixed_inductor.patterns.core.edit import replace
 from fixed_inductor.patterns.core.numbers import literal
 from fixed_inductor.patterns.core.rule import Repair
@@ -16,7 +15,7 @@ from fixed_inductor.patterns.embeddings.lookup import is_row_lookup, padding_row
 def fuse_lora(total: Value) -> Repair | None:
     """The fusion of `total`, if it is `weight[ids] + (lora_a[ids] @ lora_b) * scale` and the kernel can honour it."""
     total = _source(total)
-    if total.op != "add":
+    if total.op != "add" or total.is_inserted:
         return None
     base, delta = sorted(map(_source, total.operands), key=lambda value: value.op != "gather")
     parts, scales = [base, delta], []
@@ -41,6 +40,9 @@ def fuse_lora(total: Value) -> Repair | None:
         and all(len(value.users) == 1 for value in parts)
         and len({total.flow.grad_scope(value.node) for value in (*parts, total)}) == 1
     )
+
+    # Registering a Triton op takes a tenth of a second, which healthy code should not pay.
+    from fixed_inductor.lowering.lora_embedding import lora_embedding
 
     def fused(ids: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
         lora_b = lora_b.T if delta.spelling == "linear" else lora_b

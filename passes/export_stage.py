@@ -1,0 +1,50 @@
+"""Runs the forward and kernel stages on an exported program, which no backend is called for."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from fixed_inductor.passes import coverage, forward_stage, kernel_stage
+from fixed_inductor.passes.dialects import Exported, describe_input
+from fixed_inductor.passes.review import Review
+from fixed_inductor.patterns.core.dialect import Input
+from fixed_inductor.patterns.core.flow import Flow
+from fixed_inductor.patterns.core.location import Location
+from fixed_inductor.patterns.embedding_recast import EmbeddingRecast
+from fixed_inductor.patterns.quant_state_copy import QuantStateCopy
+
+
+def run(program: ExportedProgram, review: Review) -> ExportedProgram:
+    """Returns a repaired program, which shares its weights with `program`."""
+    gm, signature = copy.deepcopy(program.graph_module), copy.deepcopy(program.graph_signature)
+    for copied, original in zip(gm.graph.nodes, program.graph.nodes, strict=True):
+        copied.name = original.name  # Copying renames a node that shadows a builtin, and the signature holds names.
+    dialect = Exported(gm.graph, dict(_inputs(program)))
+    forward_stage.run(gm, dialect, review)
+    kernel_stage.run(gm, review)
+    gm.recompile()
+
+    coverage.note_opaque_ops(Flow(gm.graph, dialect), review)
+    for rule in filter(None, map(review.policy.find, (EmbeddingRecast, QuantStateCopy))):
+        review.skipped(
+            "out of reach", Location(), f"{rule.name} acts during capture, which is over once a program is exported"
+        )
+    for spec, result in zip(signature.output_specs, tree_leaves(gm.graph.output_node().args), strict=True):
+        if isinstance(result, Node):
+            spec.arg.name = result.name
+    return program._update(gm, signature)
+
+
+def _inputs(program: ExportedProgram) -> Iterator[tuple[str, Input]]:
+    state = {**program.state_dict, **program.constants}
+    arguments = iter(tree_leaves(program.example_inputs))
+    for spec in program.graph_signature.input_specs:
+        is_state = spec.kind != InputKind.USER_INPUT
+        data = state.get(spec.target or "") if is_state else next(arguments, None)
+        described = describe_input(spec.target or spec.arg.name, data)
+        yield spec.arg.name, dataclasses.replace(described, is_state=is_state)

@@ -1,4 +1,4 @@
-"""The backend behind the tools, which give one summary in place of warnings."""
+"""The backend behind the tools, which end with a summary."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +12,10 @@ _NOTHING_COMPILED = Gap("out of reach", "<unknown>", 0, "nothing was compiled, s
 
 
 class Recorder(FixedInductor):
-    """Warns of nothing, and counts its graphs: having been given none is a gap."""
+    """Counts its graphs: having been given none is a gap."""
 
     graphs = 0
+    warns = False
 
     @property
     def not_analysed(self) -> list[Gap]:
@@ -28,4 +29,5 @@ class Recorder(FixedInductor):
         return super().__call__(gm, example_inputs, **settings)
 
     def _announce(self, item: Finding | Gap) -> None:
-        pass
+        if self.warns:
+            super()._announce(item)

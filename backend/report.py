@@ -1,5 +1,7 @@
 """Findings and gaps as text."""
 
+from collections.abc import Sequence
+
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.patterns.core.location import Location
 
@@ -9,10 +11,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def format_finding(finding: Finding) -> str:
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Columns aligned on the left. The last cell of a row may run on past its column."""
+    widths = [max((len(row[i]) for row in rows if i < len(row) - 1), default=0) for i in range(max(map(len, rows)))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def format_diff(finding: Finding) -> list[str]:
+    return [f"     {printable(line)}" for line in finding.diff.splitlines()]
+
+
+def format_finding(finding: Finding, diff: bool = False) -> str:
     problem, *notes = map(printable, finding.message.split("\n"))
     lines = [f"[{finding.rule}] {problem}", *_excerpt(finding), *(f"   = {note}" for note in notes)]
-    return "\n".join(lines)
+    return "\n".join(lines + format_diff(finding) if diff else lines)
 
 
 def format_gap(gap: Gap) -> str:

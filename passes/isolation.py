@@ -16,6 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, pgo
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._inductor import config as inductor_config
 
 
 @contextlib.contextmanager
@@ -25,6 +26,11 @@ def compiled_apart(model: Callable[..., Any], backend: str | Callable[..., Any])
         model = model._orig_mod
     with _fresh_dynamo(), torch.compiler.set_stance("default", force_backend=backend):
         yield torch.compile(model, backend=backend)
+
+
+def eager_randomness() -> contextlib.AbstractContextManager[None]:
+    """Makes Inductor draw the random numbers that eager mode draws from the same state."""
+    return inductor_config.patch(fallback_random=True)
 
 
 @contextlib.contextmanager

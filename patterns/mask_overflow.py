@@ -1,125 +1,184 @@
 import math
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from fixed_inductor.patterns.core.edit import insert, repeat, replace, set_operand
-from fixed_inductor.patterns.core.numbers import estimate, limits, rounded
+from fixed_inductor.patterns.core.edit import ensure_editable, insert, repeat, replace
+from fixed_inductor.patterns.core.numbers import bounds, compute, estimate, limits, rounded
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
-from fixed_inductor.patterns.core.walk import is_probed
+from fixed_inductor.patterns.core.walk import is_probed, origin, readers
 
-_MASKING = -1e4  # Anything below this is a mask, and not a score.
+_MASKING = 1e4  # Anything larger than this is a mask, and not a score.
+_ARITHMETIC = ("add", "sub", "neg", "mul", "div", "clamp", "maximum")
+_KEEP = ("view", "cast", "gather", "triu", "tril", "full", "dropout", "pad", "addmm", "baddbmm")
+_FILLS = ("setitem", "masked_fill_", "fill_", "index_fill", "index_fill_", "copy_", "scatter", "scatter_")
 
 
 class MaskOverflow(Rule):
     """A finite mask constant, or the sum of two, becomes -inf before a softmax.
 
     The constant is finite so that a fully masked row stays finite. But -1e9 is -inf in fp16, fp32's minimum is -inf
-    in bf16, and so is any minimum added to itself. The row becomes NaN.
+    in bf16, and so is any minimum that is added to itself or scaled up. The row becomes NaN.
 
     ```python
     scores = scores + causal_mask + padding_mask  # Each holds finfo(dtype).min.
     return scores.softmax(-1)
     ```
 
-    **Repair.** The constant or the sum stops at the lowest finite value of the dtype.
+    **Repair.** The constant or the sum stops at the lowest finite value of the dtype. A mask that is an input is judged
+    by its values in the call that is compiled.
 
     **Left alone.** A literal -inf, which says that fully masked rows cannot occur or are handled; a sum that is
-    clamped; a result that is tested for NaN.
+    clamped; a result that is tested for NaN, or masked again in inference.
     """
 
     name = "mask-overflow"
     advice = "mask once with torch.finfo(dtype).min, and combine masks with | or torch.minimum"
-    anchors = ("softmax", "log_softmax", "attention")
+    anchors = ("softmax", "log_softmax", "attention", "exp")
 
     def check(self, value: Value) -> Defect | None:
-        if value.op == "attention" and (len(value.operands) < 4 or not value.operands[3].is_float):
+        if (scores := _masked_operand(value)) is None:
             return None
-        floor = _Floors().of(value.operands[3 if value.op == "attention" else 0])
-        if floor.overflow is None or floor.number == -math.inf or is_probed(value):
+        masks = _Masks()
+        mask = masks.of(scores)
+        at = mask.overflow or (value if _overflows(mask.constant, value) else None)
+        if at is None or mask.constant > 0 or is_probed(value) or is_probed(at) or _is_masked_again(value):
             return None
-        at = floor.overflow
-        what = "the sum of two masks" if at.op in ("add", "sub") else "a finite mask constant"
-        repair = Repair("it stops at the lowest finite value", lambda: _keep_finite(at))
-        return Defect(at, f"{what} becomes -inf in {at.dtype}, so a fully masked row gives NaN", repair, [value])
+        is_sum = at.op in ("add", "sub") and not any(_overflows(masks.of(x).constant, at) for x in at.operands)
+        problem = f"{'the sum of two masks' if is_sum else 'a finite mask constant'} becomes -inf in {_dtype(at)}"
+        repair = Repair("it stops at the lowest finite value", lambda: _keep_finite(at, masks))
+        return Defect(at, f"{problem}, so a fully masked row gives NaN", repair, [value])
+
+
+def _masked_operand(value: Value) -> Value | None:
+    if value.op == "attention":
+        return value.operands[3] if len(value.operands) > 3 and value.operands[3].is_float else None
+    if value.op == "exp":  # A softmax by hand.
+        shifted = origin(value.operand)
+        return shifted.operand if shifted.op == "sub" and origin(shifted.operands[1]).op == "amax" else None
+    return value.operand
+
+
+def _is_masked_again(value: Value) -> bool:
+    return not value.example.requires_grad and all(reader.op == "where" for reader, _ in readers(value))
+
+
+def _dtype(value: Value) -> torch.dtype | None:
+    return value.operand.dtype if value.op == "setitem" else value.dtype
+
+
+def _overflows(constant: float, at: Value) -> bool:
+    return (
+        abs(constant) > _MASKING and _dtype(at) in (*HALF, torch.float32) and math.isinf(rounded(constant, _dtype(at)))
+    )
 
 
 @dataclass(frozen=True)
-class _Floor:
-    """The lowest mask constant in a value, as written, and the first node whose dtype cannot hold it."""
+class _Mask:
+    """The largest finite mask constant in a value, before rounding, and the first node whose dtype cannot hold it."""
 
-    number: float = 0.0
+    constant: float = 0.0
     overflow: Value | None = None
 
 
-class _Floors:
+class _Masks:
     def __init__(self) -> None:
-        self._known: dict[Value, _Floor] = {}
+        self._known: dict[Value, _Mask] = {}
 
-    def of(self, value: Value) -> _Floor:
-        if value not in self._known:
-            self._known[value] = _Floor()
-            if len(self._known) < 48:
-                floor = self._combine(value)
-                if floor.overflow is None and value.is_float and floor.number > -math.inf:
-                    overflows = floor.number < _MASKING and rounded(floor.number, value.dtype) == -math.inf
-                    floor = _Floor(floor.number, value if overflows else None)
-                self._known[value] = floor
-        return self._known[value]
+    def of(self, value: Value) -> _Mask:
+        if value.op in ("number", "item"):
+            return _Mask(_as_mask(estimate(value)))
+        if value not in self._known and len(self._known) < 64:
+            self._known[value] = _Mask()
+            constant, sources = self._combine(value)
+            constant = min(max(constant, -sys.float_info.max), sys.float_info.max)
+            overflow = next(filter(None, (self.of(source).overflow for source in sources)), None)
+            self._known[value] = _Mask(constant, overflow or (value if _overflows(constant, value) else None))
+        return self._known.get(value, _Mask())
 
-    def _combine(self, value: Value) -> _Floor:
-        if value.op == "number" or (value.op == "input" and math.prod(value.shape) == 1):
-            return _Floor(min(estimate(value) or 0.0, 0.0))
+    def _combine(self, value: Value) -> tuple[float, list[Value]]:
+        """The constant, and the operands whose overflow would reach this value."""
         if value.op == "input":
-            return _Floor(_lowest(value))
-        if value.op in ("view", "cast", "gather", "triu", "tril", "full", "dropout") and value.operands:
-            return self.of(value.operand)
-        if value.op in ("where", "minimum", "cat", "stack"):
-            return _lowest_of([self.of(x) for x in value.operands[value.op == "where" :]])
-        if value.op == "add":
-            a, b = map(self.of, value.operands)
-            return _Floor(_sum(a.number, b.number), a.overflow or b.overflow)
-        if value.op == "sub":
-            a, b = self.of(value.operand), _scaled_flags(value.operands[1], sign=-1)
-            return _Floor(_sum(a.number, b), a.overflow)
-        return _Floor(_scaled_flags(value, sign=1)) if value.op == "mul" else _Floor()
+            return _passed_in(value), []
+        if value.op not in _ARITHMETIC:
+            sources = _chosen_from(value)
+            return max((self.of(x).constant for x in sources), key=abs, default=0.0), sources
+        operands = value.operands
+        constants = [self.of(x).constant for x in operands]
+        if value.op in ("add", "sub", "neg"):
+            return compute(value.op, *constants) or 0.0, operands
+        if value.op in ("clamp", "maximum"):
+            limit = 1 if constants[0] < 0 else -1
+            is_open = math.isinf(estimate(operands[limit]) or 0)
+            return (constants[0], operands[:1]) if is_open else (min(constants[0], constants[limit], key=abs), [])
+        index = 1 if value.op == "mul" and not constants[0] else 0
+        gain = _gain(operands[1 - index]) if constants[index] else 0
+        return (compute(value.op, constants[index], gain) or 0.0, [operands[index]]) if gain else (0.0, [])
 
 
-def _lowest_of(floors: list[_Floor]) -> _Floor:
-    return _Floor(min(floor.number for floor in floors), next((f.overflow for f in floors if f.overflow), None))
+def _gain(factor: Value) -> float:
+    """What a factor does to a mask: a number scales it, and flags such as `1 - mask` or `mask - 1` pass it on."""
+    if (number := estimate(factor)) is not None:
+        return number
+    reach, source = bounds(factor), origin(factor)
+    if reach.magnitude > 1 and any(x.op == "matmul" or _holds_scores(x) for x in factor.ancestors(8)):
+        return 0
+    return -1 if reach.high <= 0 or (source.op == "sub" and estimate(source.operands[1]) == 1) else 1
 
 
-def _sum(a: float, b: float) -> float:
-    return max(a + b, -sys.float_info.max) if math.isfinite(a) and math.isfinite(b) else -math.inf
+def _holds_scores(value: Value) -> bool:
+    data = value.input.data if value.input is not None and value.is_float else None
+    return data is not None and bool((data.float().abs() > 1).any())
 
 
-def _scaled_flags(value: Value, sign: int) -> float:
-    """The constant in `(1 - mask) * constant`."""
-    constants = [estimate(x) for x in value.operands] if value.op == "mul" else []
-    return min((sign * number for number in constants if number is not None and sign * number < _MASKING), default=0.0)
+def _chosen_from(value: Value) -> list[Value]:
+    """The values that each element is taken from."""
+    if value.op == "mutated":
+        return [value.writer]
+    if value.op in _FILLS:
+        return [value.operand, value.read(value.node.kwargs.get("value", value.node.args[-1]))]
+    if value.op in ("where", "minimum", "cat", "stack"):
+        return value.operands[value.op == "where" :]
+    return value.operands[:1] if value.op in _KEEP else []
 
 
-def _lowest(value: Value) -> float:
+def _as_mask(number: float | None) -> float:
+    return number if number is not None and _MASKING < abs(number) < math.inf else 0.0
+
+
+def _passed_in(value: Value) -> float:
     data = value.input.data if value.input is not None and not value.input.is_parameter else None
-    lowest = data.min().item() if data is not None and data.numel() and value.dtype in (torch.float32, *HALF) else 0.0
-    return lowest if lowest < _MASKING else 0.0
+    if data is None or not data.numel() or value.dtype not in (*HALF, torch.float32, torch.float64):
+        return 0.0
+    lowest = data.nan_to_num(posinf=0, neginf=0).min().item()
+    return _as_mask(lowest) if lowest < 0 or data.numel() == 1 else 0.0
 
 
-def _keep_finite(value: Value) -> None:
-    lowest = limits(value.dtype).low
-    if value.op == "cast":  # A -inf that the program passes in is not ours to change.
-        set_operand(value, 0, insert(value, lambda x: torch.where(x.isinf(), x, x.clamp(min=lowest)), value.operand))
-    elif value.op in ("add", "sub") and all(operand.tensor is not None for operand in value.operands):
-        if abs(_scaled_flags(value.operands[1], sign=-1)) > -lowest:
-            _keep_finite(value.operands[1])
-        else:
-            replace(value, lambda x: x.clamp(min=lowest), repeat(value, {}))
+def _keep_finite(value: Value, masks: _Masks) -> None:
+    """Limits the arguments that the node's dtype cannot hold, or else its result. A -inf that comes in stays."""
+    ensure_editable(value)
+    lowest = limits(_dtype(value)).low
+
+    def limit(x: Tensor, *sources: Any) -> Tensor:
+        floor = torch.full_like(x, lowest)
+        for source in sources:
+            floor = floor.masked_fill(source.isinf(), -math.inf)
+        return x.clamp(floor, -floor)
+
+    def limited(argument: Any) -> Any:
+        operand = value.read(argument)
+        if operand.tensor is None:
+            number = estimate(operand) or 0
+            return math.copysign(lowest, number) if math.isfinite(number) and abs(number) > -lowest else argument
+        is_too_large = _overflows(masks.of(operand).constant, value)
+        return insert(value, lambda x: limit(x, x), operand).node if is_too_large else argument
+
+    args, kwargs = tuple(map(limited, value.node.args)), {key: limited(x) for key, x in value.node.kwargs.items()}
+    if (args, kwargs) != (value.node.args, value.node.kwargs):
+        value.flow.set_arguments(value.node, args, kwargs)
     else:
-        for index, operand in enumerate(value.operands):
-            if abs(number := estimate(operand) or 0.0) > -lowest:
-                limited = (
-                    insert(value, lambda x: x.clamp(lowest, -lowest), operand) if operand.tensor is not None else None
-                )
-                set_operand(value, index, limited or value.read(math.copysign(lowest, number)))
+        replace(value, limit, repeat(value, {}), *(x for x in value.operands if x.tensor is not None))

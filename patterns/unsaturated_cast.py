@@ -1,12 +1,18 @@
+import math
+from collections.abc import Callable
+
 import torch
 
 from fixed_inductor.patterns.core.edit import insert, set_operand
-from fixed_inductor.patterns.core.numbers import Bounds, bounds, estimate, limits
+from fixed_inductor.patterns.core.numbers import Bounds, bounds, estimate, limits, literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
-from fixed_inductor.patterns.core.walk import is_probed, is_transparent, is_view, origin, readers
+from fixed_inductor.patterns.core.walk import is_mask, is_probed, is_view, origin, readers, rearranges
+from fixed_inductor.patterns.stacking.factors import factors, numel
 
-_EXTREMES = ("amax", "amin", "aminmax", "maximum", "minimum", "norm", "max_pool1d", "max_pool2d")
+_NARROW = (*FP8, torch.int8, torch.uint8)
+_EXTREMES = ("amax", "amin", "aminmax", "maximum", "minimum", "norm", "topk", "sort", "max_pool1d", "max_pool2d")
+_MIXERS = ("matmul", "scaled_mm", "addmm", "attention", "conv1d", "conv2d", "conv3d")
 _MODULAR = ("and", "or", "xor", "lshift", "rshift", "remainder")
 
 
@@ -20,65 +26,117 @@ class UnsaturatedCast(Rule):
     codes = (x / static_scale).to(torch.float8_e5m2)
     ```
 
-    **Repair.** The value is clamped to the dtype's range first. NaN stays NaN.
+    **Repair.** The value is clamped to the dtype's range first. NaN stays NaN. A copy into a tensor of such a dtype
+    counts as a cast.
 
-    **Left alone.** A value that a clamp or its own range already bounds; a scale taken from the data's own maximum;
-    a result that is tested for overflow, or masked and shifted as bits.
+    **Left alone.** A value that a clamp or its own range already bounds; a scale taken from the data's own maximum,
+    unless it is plainly too small, as `amax / 128` is for int8; a result that is tested for overflow, or masked and
+    shifted as bits.
     """
 
     name = "unsaturated-cast"
     advice = "clamp to the range of the dtype before the cast"
-    anchors = ("cast",)
+    anchors = ("cast", "copy_", "setitem")
 
     def check(self, value: Value) -> Defect | None:
-        source = value.operand
-        if value.dtype not in (*FP8, torch.int8, torch.uint8) or not source.is_float or source.dtype in FP8:
+        index = 0 if value.op == "cast" else len(value.operands) - 1
+        source, dtype = value.operands[index], value.dtype or value.operand.dtype
+        if dtype not in _NARROW or source.dtype in _NARROW or (scaling := _scaling(source)) is None:
             return None
-        scaling = _scaling(source)
-        if scaling is None or _fits(source, value.dtype) or _has_own_scale(scaling) or is_probed(value):
+        if _fits(bounds(source), dtype) or _is_bounded(source, scaling, dtype) or _expects_overflow(value):
             return None
-        if any(reader.op in _MODULAR for reader, _ in readers(value, is_view) if value.is_integer):
-            return None
-        low, high = limits(value.dtype)
+        low, high = limits(dtype)
 
         def repair() -> None:
-            set_operand(value, 0, insert(value, lambda x: x.clamp(low, high), source))
+            set_operand(value, index, insert(value, lambda x: x.clamp(low, high), source))
 
-        problem = f"a scaled value is cast to {value.dtype} with no clamp to [{low:g}, {high:g}]"
+        problem = f"a scaled value is cast to {dtype} with no clamp to [{low:g}, {high:g}]"
         return Defect(value, problem, Repair("it saturates", repair), [scaling])
 
 
-def _scaling(value: Value, depth: int = 6) -> Value | None:
+def _keeps_size(value: Value) -> bool:
+    is_move = rearranges(value) or value.op in ("cast", "round", "neg", "abs", "nan_to_num")
+    return is_move and value.dtype not in _NARROW
+
+
+def _scaling(value: Value, depth: int = 4) -> Value | None:
     """The multiplication or division that `value` comes from, by way of rounding, an offset or a clamp."""
-    value = origin(value, lambda step: is_transparent(step) or step.op in ("round", "clamp", "neg"))
-    if value.op in ("add", "sub") and depth:
-        return next(filter(None, (_scaling(operand, depth - 1) for operand in value.operands)), None)
-    return value if value.op in ("mul", "div") and value.is_float else None
+    value = origin(value, lambda step: _keeps_size(step) or (step.op == "clamp" and not _has_unknown_limit(step)))
+    is_product = value.op == "mul" and value.is_float and not any(map(is_mask, value.operands))
+    if value.op == "div" or (is_product and any(_is_scale(x, value) for x in value.operands)):
+        return value
+    operands = value.operands if depth and value.op in ("add", "sub", "mul", "cat", "stack") else []
+    return next(filter(None, (_scaling(operand, depth - 1) for operand in operands)), None)
 
 
-def _fits(source: Value, dtype: torch.dtype) -> bool:
-    reach, (low, high) = bounds(source), limits(dtype)
+def _is_scale(factor: Value, product: Value) -> bool:
+    return numel(origin(factor, rearranges)) < max(numel(product), 2) or numel(factor) < numel(product)
+
+
+def _has_unknown_limit(value: Value) -> bool:
+    return value.op == "clamp" and any(literal(limit) is None for limit in value.operands[1:])
+
+
+def _fits(reach: Bounds, dtype: torch.dtype) -> bool:
+    low, high = limits(dtype)
     if dtype.is_floating_point:
         return reach.within(Bounds(low * 1.01, high * 1.01))  # So little beyond the end rounds down to it.
-    is_clamped = any(step.op == "clamp" for step in source.ancestors(3)) and reach.high - reach.low < 256
-    is_computed_limit = origin(source).op == "clamp" and all(x.tensor is not None for x in origin(source).operands)
-    return is_clamped or is_computed_limit or (low - 1 < reach.low and reach.high < high + 1)
+    return low - 1 < reach.low and reach.high < high + 1
 
 
-def _has_own_scale(scaling: Value) -> bool:
-    """Whether one factor comes from an extreme of the data in another, which then cannot exceed the range."""
-    factors = [scaling]
-    for factor in factors:
-        if origin(factor).op in ("mul", "div", "add", "sub") and len(factors) < 16:
-            factors += origin(factor).operands
-    leaves = [x for x in factors if origin(x).op not in ("mul", "div", "add", "sub") and estimate(x) is None]
-    for scale in leaves:
-        extremes = [x for x in scale.ancestors(48) if x.op in _EXTREMES]
-        measured = {x for extreme in extremes for x in extreme.ancestors(12) if x.is_float}
-        if any(x in measured for data in factors if not _contains(data, extremes) for x in data.ancestors(4)):
-            return True
-    return False
+def _is_bounded(source: Value, scaling: Value, dtype: torch.dtype) -> bool:
+    """Whether the program has kept the value in range by means that intervals do not show."""
+    last = origin(source, _keeps_size)
+    if last.op == "clamp" and not dtype.is_floating_point and bounds(last).high - bounds(last).low < 256:
+        return True  # One 8-bit type is stored in the other.
+    terms = list(factors(scaling))
+    if any(_has_unknown_limit(term) for term, _ in terms):
+        return True
+    variables = [(term, power) for term, power in terms if not estimate(term)]
+    gain = abs(math.prod(number**power for term, power in terms if (number := estimate(term))))
+    if (
+        len(variables) == 1
+        and variables[0][1] > 0
+        and any(literal(term) is None and estimate(term) for term, _ in terms)
+    ):
+        if _fits(Bounds(*(end * gain for end in bounds(variables[0][0]))), dtype):
+            return True  # Under the scales that are passed in.
+    extreme = _own_extreme(source)
+    is_plain = last is scaling and sorted(power for _, power in variables) == [-1, 1]
+    if is_plain and any(power < 0 and _unguarded(term) is extreme for term, power in variables):
+        return _fits(Bounds(0, gain), dtype)
+    return extreme is not None
 
 
-def _contains(value: Value, extremes: list[Value]) -> bool:
-    return any(x in extremes for x in value.ancestors(48))
+def _unguarded(scale: Value) -> Value:
+    return origin(scale, lambda step: rearranges(step) or step.op == "clamp")
+
+
+def _own_extreme(source: Value) -> Value | None:
+    """A maximum or a norm that `source` is computed from, together with the data that it was taken of."""
+    nearby = _upstream(source, lambda x: x.op not in (*_EXTREMES, *_MIXERS))
+    for extreme in (x for x in nearby if x.op in _EXTREMES):
+        measured = _upstream(extreme, lambda x: x.op not in _MIXERS)[1:]
+        if any(x in nearby and x.tensor is not None and literal(x) is None for x in measured):
+            return extreme
+    return None
+
+
+def _upstream(start: Value, passes: Callable[[Value], bool], limit: int = 96) -> list[Value]:
+    """Like `ancestors`, but it goes only through what `passes`, and into what is written to a tensor."""
+    found = [start]
+    for value in found:
+        if len(found) < limit and passes(value):
+            sources = [value.writer] if value.op == "mutated" else value.operands
+            found += [x for x in dict.fromkeys(sources) if x not in found and x.op != "number"]
+    return found
+
+
+def _expects_overflow(cast: Value) -> bool:
+    is_modular = cast.is_integer and any(reader.op in _MODULAR for reader, _ in readers(cast, is_view))
+    is_checked = any(
+        reader.op in ("eq", "ne", "equal")
+        and any(origin(x, _keeps_size) is origin(cast.operand, _keeps_size) for x in reader.operands)
+        for reader, _ in readers(cast, _keeps_size)
+    )
+    return is_modular or is_checked or is_probed(cast)

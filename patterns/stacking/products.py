@@ -1,13 +1,13 @@
 """The repair for stacked codes that feed a scaled matmul: each part keeps its scale."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fixed_inductor.lowering.scaled_mm import scaled_mm_columns
 from fixed_inductor.patterns.core.edit import insert, repeat, substitute
-from fixed_inductor.patterns.core.value import Number, Value, hint
+from fixed_inductor.patterns.core.value import FP8, Number, Value, hint
 from fixed_inductor.patterns.stacking.factors import numel
 from fixed_inductor.patterns.stacking.repairs import Use, requantize
 
@@ -17,13 +17,13 @@ _ALIGNMENT = 16  # cuBLAS takes no other sizes for the contracted dimension and 
 
 
 def multiply_parts(use: Use) -> None:
-    """Separate products or one scale for each row, and requantization where the hardware takes neither."""
+    """Takes the fastest form that the operands allow, and requantizes only if they allow none."""
     product = _Product.of(use)
-    if product is None:
-        requantize(use)
-    elif product.can_scale_rows and not (product.can_part and product.is_faster_apart):
+    if product and product.can_part and product.axis == product.side == 1:
+        product.multiply_into_columns()
+    elif product and product.can_scale_rows:
         product.scale_rows()
-    elif product.can_part:
+    elif product and product.can_part:
         product.multiply_apart()
     else:
         requantize(use)
@@ -53,12 +53,10 @@ class _Product:
                 return None
         if use.stack.dim not in (0, last) or use.reader.example.device != use.stack.value.example.device:
             return None
+        if use.reader.option("scale_result") is not None or use.reader.option("contraction_dim"):
+            return None
         axis = (use.stack.dim == last) ^ is_transposed
         return cls(use, use.reader, use.reader.operands.index(use.path[-1]), int(axis), is_transposed)
-
-    @property
-    def sizes(self) -> list[int]:
-        return [numel(part) // max(self.use.path[-1].shape[1 - self.axis], 1) for part in self.use.stack.parts]
 
     @property
     def has_one_scale_each(self) -> bool:
@@ -66,7 +64,8 @@ class _Product:
 
     @property
     def can_part(self) -> bool:
-        is_aligned = self.axis == self.side == 0 or all(size % _ALIGNMENT == 0 for size in self.sizes)
+        width = self.use.path[-1].shape[1 - self.axis] * _ALIGNMENT
+        is_aligned = self.axis == self.side == 0 or all(numel(part) % width == 0 for part in self.use.stack.parts)
         return self.has_one_scale_each and (is_aligned or not self.value.example.is_cuda)
 
     @property
@@ -76,21 +75,32 @@ class _Product:
             return False
         if not self.has_one_scale_each:
             return [scale.shape for scale in value.operands[2:4]] == [(value.shape[0], 1), (1, value.shape[1])]
-        dtypes = {x.dtype for x in (value, value.operands[1], *value.operands[4:])}
-        is_plain = value.spelling == "_scaled_mm" and dtypes == {torch.bfloat16, torch.float8_e4m3fn}
-        return is_plain and _has_row_kernel(value.example.device)
+        is_plain = value.spelling == "_scaled_mm" and all(bias.dtype == value.dtype for bias in value.operands[4:])
+        return is_plain and value.dtype not in FP8 and _has_row_kernel(value.example.device)
 
-    @property
-    def is_faster_apart(self) -> bool:
-        """Separate products copy their results together, unless those are split again. One product copies the parts."""
-        result_bytes = self.value.shape[1 - self.side] * self.value.example.element_size()
-        return bool(self._pieces()) or result_bytes < self.value.operand.shape[1]
+    def multiply_into_columns(self) -> None:
+        value = self.value
+        x, _, x_scale, scale, *bias = value.operands
+        is_fast = bool(value.option("use_fast_accum"))
+
+        def product(
+            parts: list[Tensor],
+            steps: list[Tensor],
+            x: Tensor,
+            x_scale: Tensor,
+            scale: Tensor,
+            bias: Tensor | None = None,
+        ) -> Tensor:
+            weights = [_laid_out(q, 1) for q in self._matrices(parts)]
+            return scaled_mm_columns(x, weights, x_scale, self._scales(steps, scale), bias, value.dtype, is_fast)
+
+        substitute(value, self.use.compute(product, x, x_scale, scale, *bias))
 
     def scale_rows(self) -> None:
         value, side = self.value, self.side
 
         def ours(parts: list[Tensor], steps: list[Tensor], scale: Tensor) -> Tensor:
-            pairs = zip(self._matrices(parts), self._corrected(steps), strict=True)
+            pairs = zip(self._matrices(parts), steps if self._is_direct else self.use.ratios(steps), strict=True)
             rows = torch.cat([number.expand(q.size(side)) for q, number in pairs]).unsqueeze(1 - side)
             return rows if self._is_direct else rows * scale
 
@@ -105,38 +115,28 @@ class _Product:
 
     def multiply_apart(self) -> None:
         value = self.value
-        results = [self._multiply_one(index) for index in range(len(self.sizes))]
-        if self.axis != self.side:  # Partial sums, which are added in fp32 and rounded once.
+        results = [self._multiply_one(index) for index in range(len(self.use.stack.parts))]
+        if self.axis == self.side:
+            substitute(value, insert(value, lambda *rows: torch.cat(rows), *results))
+        else:  # Partial sums, which are added in fp32 and rounded once.
             substitute(value, insert(value, lambda *terms: sum(terms[1:], terms[0]), *results, *value.operands[4:]))
-        elif pieces := self._pieces():
-            for piece, index in pieces.items():
-                substitute(piece, results[index])
-        else:
-            substitute(value, insert(value, lambda *parts: torch.cat(parts, self.side), *results))
 
     def _multiply_one(self, index: int) -> Value:
         value, side, compute = self.value, self.side, self.use.compute
-
-        def own_scale(parts: list[Tensor], steps: list[Tensor], scale: Tensor) -> Tensor:
-            number = self._corrected(steps)[index]
-            return number.view(scale.shape) if self._is_direct else number * scale
-
-        def share(parts: list[Tensor], tensor: Tensor, dim: int) -> Tensor:
-            sizes = [q.size(self.axis) for q in self._matrices(parts)]
-            return tensor.narrow(dim, sum(sizes[:index]), sizes[index])
-
         operands = {
             side: compute(lambda parts, _: _laid_out(self._matrices(parts)[index], side)),
-            2 + side: compute(own_scale, value.operands[2 + side]),
+            2 + side: compute(lambda _, steps, scale: self._scales(steps, scale)[index], value.operands[2 + side]),
         }
-        has_bias = len(value.operands) > 4
-        if self.axis != side:
-            other = value.operands[1 - side]
-            operands[1 - side] = compute(lambda parts, _, x: _laid_out(share(parts, x, side), 1 - side), other)
-            return repeat(value, operands | ({4: Number(None)} if has_bias else {}), out_dtype=torch.float32)
-        if has_bias and side == 1:
-            operands[4] = compute(lambda parts, _, bias: share(parts, bias, -1), value.operands[4])
-        return repeat(value, operands)
+        if self.axis == side:
+            return repeat(value, operands)
+
+        def share(parts: list[Tensor], steps: list[Tensor], other: Tensor) -> Tensor:
+            sizes = [q.size(self.axis) for q in self._matrices(parts)]
+            return _laid_out(other.narrow(side, sum(sizes[:index]), sizes[index]), 1 - side)
+
+        operands[1 - side] = compute(share, value.operands[1 - side])
+        no_bias = {4: Number(None)} if value.operands[4:] else {}
+        return repeat(value, operands | no_bias, out_dtype=torch.float32)
 
     @property
     def _is_direct(self) -> bool:
@@ -144,39 +144,19 @@ class _Product:
         form = self.use.form(self.value.operands[2 + self.side])
         return form is not None and form.factor == 1
 
-    def _corrected(self, steps: list[Tensor]) -> list[Tensor]:
-        return steps if self._is_direct else self.use.ratios(steps)
+    def _scales(self, steps: list[Tensor], scale: Tensor) -> list[Tensor]:
+        """What the scale operand should have been for each part."""
+        if self._is_direct:
+            return [step.view(scale.shape) for step in steps]
+        return [scale * ratio for ratio in self.use.ratios(steps)]
 
     def _matrices(self, parts: list[Tensor]) -> list[Tensor]:
         matrices = [q if q.dim() == 2 else q.reshape(-1, q.size(-1)) for q in parts]
         return [q.t() for q in matrices] if self.is_transposed else matrices
 
-    def _pieces(self) -> dict[Value, int]:
-        """The views of the product that are each one part's share of it, if the program reads nothing else."""
-        value, side, sizes = self.value, self.side, self.sizes
-        if not isinstance(value.example.size(side), int) or value.flow.is_written(value.node):
-            return {}
-        starts = itertools.accumulate(sizes, initial=0)
-        places = [(start * _strides(value)[side], size) for start, size in zip(starts, sizes, strict=False)]
-        pieces = {}
-        for user in value.users:
-            for piece in user.users if isinstance(user.example, list | tuple) else [user]:
-                is_slice = piece.op == "view" and piece.spelling in ("getitem", "slice", "narrow")
-                if not is_slice or _strides(piece) != _strides(value) or not _is_whole(piece, value, 1 - side):
-                    return {}
-                if (place := (hint(piece.example.storage_offset()), piece.shape[side])) not in places:
-                    return {}
-                pieces[piece] = places.index(place)
-        return pieces
-
 
 def _has_row_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-def _is_whole(piece: Value, value: Value, dim: int) -> bool:
-    """Whether a slice spans all of a dimension, whatever its size is in a later call."""
-    return str(piece.example.size(dim)) == str(value.example.size(dim))
 
 
 def _laid_out(matrix: Tensor, side: int) -> Tensor:

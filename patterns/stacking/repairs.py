@@ -1,6 +1,7 @@
 """The repairs for stacked codes that are dequantized in the graph, or that leave it."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.lowering.requantize import cat_requantize
-from fixed_inductor.patterns.core.edit import cast, ensure_editable, insert, replay, substitute
+from fixed_inductor.patterns.core.edit import cast, ensure_editable, insert, replay, rerun, substitute
 from fixed_inductor.patterns.core.flow import CannotRepair
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.stacking.pairing import Pairing
@@ -31,21 +32,22 @@ class Use:
         """Whether the shared scale gives the largest step between codes, which every part fits under."""
         return self.shared.is_largest == (self.power > 0)
 
-    def compute(self, fn: Callable[..., Tensor], *others: Value) -> Value:
+    def compute(self, fn: Callable[..., Tensor], *others: Value, keep_placeholders: bool = False) -> Value:
         """Inserts `fn(parts, steps, *others)` before the reader. A step is a part's `scale ** power`, 0-d in fp32."""
         ensure_editable(self.stack.value)
         parts, sources = self.stack.parts, self.shared.sources
+        first, last = len(parts), len(parts) + len(sources)
 
         def traced(*tensors: Tensor) -> Tensor:
-            first, last = len(parts), len(parts) + len(sources)
-            return fn(self.stack.pieces(tensors[:first]), self._steps(tensors[first:last]), *tensors[last:])
+            steps = self._steps(tensors[first:last], keep_placeholders)
+            return fn(self.stack.pieces(tensors[:first]), steps, *tensors[last:])
 
         return insert(self.reader, traced, *parts, *sources, *others)
 
-    def _steps(self, sources: tuple[Tensor, ...]) -> list[Tensor]:
-        scales = [x.reshape(()) if x.dim() else x for x in sources] if sources[1:] else list(sources[0].flatten())
-        scales = [scale.float() for scale in scales]
-        if self.pairing.power is None:  # A later call may pass a fused checkpoint, with negative placeholders.
+    def _steps(self, sources: tuple[Tensor, ...], keep_placeholders: bool) -> list[Tensor]:
+        each = sources if len(sources) > 1 else sources[0].flatten().unbind()
+        scales = [(scale.reshape(()) if scale.dim() else scale).float() for scale in each]
+        if self.pairing.power is None and not keep_placeholders:  # A later call may pass a fused checkpoint.
             largest = functools.reduce(torch.maximum, scales)
             scales = [torch.where(scale < 0, largest, scale) for scale in scales]
         if self.power < 0:
@@ -82,28 +84,32 @@ def dequantize_parts(use: Use) -> None:
     def scaled(parts: list[Tensor], by: list[Tensor]) -> Tensor:
         return torch.cat([q.to(wide) * number for q, number in zip(parts, by, strict=True)], dim)
 
-    scale = next(operand for operand in reader.operands if operand is not use.path[-1])
-    if reader.op == "matmul" or (form := use.form(scale)) is None:
-        return use.read(use.compute(lambda parts, steps: scaled(parts, use.ratios(steps))))
-    factor = form.factor ** (form.power * use.power)
-    values = use.compute(lambda parts, steps: scaled(parts, [step * factor for step in steps]))
-    substitute(reader, replay(use.path[1:], values, at=reader))
+    form = next(filter(None, map(use.form, reader.operands)), None)
+    if form is None or reader.op == "matmul":
+        use.read(use.compute(lambda parts, steps: scaled(parts, use.ratios(steps))))
+    else:
+        factor = form.factor ** (form.power * use.power)
+        values = use.compute(lambda parts, steps: scaled(parts, [step * factor for step in steps]))
+        substitute(reader, replay(use.path[1:], values, at=reader))
 
 
 def requantize(use: Use) -> None:
     """The codes and one scale go to code that cannot be changed, so every part moves to the largest step."""
-    if not use.is_coarsest:
-        _take_other_extreme(use)
-    use.read(use.compute(lambda parts, steps: cat_requantize(parts, torch.stack(steps), use.stack.dim)))
-
-
-def _take_other_extreme(use: Use) -> None:
-    found = next(((x, form) for x in use.reader.operands if (form := use.form(x))), None)
-    if found is None:
+    reader = use.reader
+    scales = [(operand, form) for operand in reader.operands if (form := use.form(operand))]
+    if not scales and not use.is_coarsest:
         raise CannotRepair("the other parts do not fit under the shared scale, which is kept apart from the codes")
-    old, form = found
+    codes = use.compute(lambda parts, steps: cat_requantize(parts, steps, use.stack.dim)[0], keep_placeholders=True)
+    use.read(codes)
+    for scale, form in scales:
+        # The kernel finds the largest step anyway. Reading it from there saves a launch.
+        if not use.is_coarsest or (form.root is use.shared.extreme and form.power == use.power == 1):
+            step = rerun(codes, operator.getitem, (codes.operand.node, 1), {}, at=reader)
+            new = insert(reader, functools.partial(_as_scale, scale, form.factor, form.power * use.power), step)
+            reader.flow.redirect(scale.node, new.node, [reader.node])
 
-    def coarsest(parts: list[Tensor], steps: list[Tensor], like: Tensor) -> Tensor:
-        return torch.zeros_like(like) + (torch.stack(steps).max() ** (form.power * use.power) * form.factor).to(like)
 
-    old.flow.redirect(old.node, use.compute(coarsest, old).node, [use.reader.node])
+def _as_scale(like: Value, factor: float, power: int, step: Tensor) -> Tensor:
+    scale = step if (factor, power) == (1, 1) else factor * step**power
+    scale = scale.to(like.example.device, like.dtype)
+    return scale.expand(like.shape).contiguous() if like.shape else scale

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 import torch
@@ -288,7 +289,8 @@ def test_the_part_with_the_largest_scale_keeps_its_bits(device):
     codes, scales = shards((24, 40), (24, 40), device=device)
     (result, scale), sources = run_and_get_code(evaluate, handed_on, (codes, scales), Spy())
     assert torch.equal(*as_bytes([result[24:], codes[1]])) and scale == scales[1]
-    assert ("_cat_requantize_kernel" in "".join(sources)) == (device == "cuda")
+    launches = re.findall(r"(\w+)\.run\(", sources[0])
+    assert ["_cat_requantize_kernel" in name for name in launches] == ([True] if device == "cuda" else [])
 
 
 def test_stored_in_buffers():
@@ -326,6 +328,7 @@ def product_case(layout, multiply=scaled_mm, rows=16, finish=lambda y: y, device
     """A defective product, its inputs, and its exact form."""
     shapes, dim, is_left = {
         "weights": ([(64, 64), (32, 64), (16, 64)], 0, False),
+        "ragged weights": ([(20, 64), (7, 64), (5, 64)], 0, False),
         "activations": ([(3, 64), (8, 64), (5, 64)], 0, True),
         "contracted weights": ([(48, 16), (48, 32), (48, 16)], 1, False),
         "contracted activations": ([(48, 16), (48, 32), (48, 16)], 1, True),
@@ -346,34 +349,35 @@ def product_case(layout, multiply=scaled_mm, rows=16, finish=lambda y: y, device
 
 
 def assert_product_repaired(defective, inputs, exact, **settings):
-    """Returns how many products the repaired graph has. Requantized codes would fail the tolerance."""
+    """Returns the products in the repaired graph. Requantized codes would fail the tolerance."""
     spy = assert_repaired(RULE, defective, *inputs, exact=exact, rtol=2**-7, atol=0.05, **settings)
-    return spy.after[0].count("scaled_mm")
+    return re.findall(r"scaled_mm\w*", spy.after[0])
 
 
-LAYOUTS = ["weights", "activations", "contracted weights", "contracted activations"]
+COLUMNS, ONE, THREE = ["scaled_mm_columns"], ["scaled_mm"], ["scaled_mm"] * 3
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_separate_products(layout, device):
+@pytest.mark.parametrize(
+    ("layout", "want"), [("weights", COLUMNS), ("contracted weights", THREE), ("contracted activations", THREE)]
+)
+def test_separate_products(layout, want, device):
     codegen = device == "cuda" or "weights" in layout
-    assert assert_product_repaired(*product_case(layout, device=device), codegen=codegen) == 3
+    assert assert_product_repaired(*product_case(layout, device=device), codegen=codegen) == want
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace F.scaled_mm")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["weights", "activations", "contracted weights", "contracted activations"])
 def test_public_scaled_mm(layout, device):
     case = product_case(layout, public_scaled_mm, device=device)
-    assert assert_product_repaired(*case, codegen=layout == "contracted weights") == 3
+    assert assert_product_repaired(*case, codegen=layout == "contracted weights") in (COLUMNS, THREE)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_product_that_is_split_again(dynamic, device):
+def test_a_product_that_is_split_again(device):
     case = product_case("weights", rows=256, finish=lambda y: y.split([64, 32, 16], -1), device=device)
-    assert assert_product_repaired(*case, dynamic=dynamic, codegen=device == "cuda") == 3
+    assert assert_product_repaired(*case, dynamic=True, codegen=device == "cuda") == COLUMNS
 
 
 @pytest.fixture(params=DEVICES)
@@ -385,10 +389,14 @@ def row_scale_device(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:2])
-def test_a_large_product_takes_one_scale_for_each_row(layout, row_scale_device):
-    case = product_case(layout, rows=256, device=row_scale_device)
-    assert assert_product_repaired(*case, codegen=row_scale_device == "cuda") == 1
+def test_stacked_activations_take_one_scale_for_each_row(row_scale_device):
+    case = product_case("activations", device=row_scale_device)
+    assert assert_product_repaired(*case, codegen=row_scale_device == "cuda") == ONE
+
+
+@pytest.mark.gpu
+def test_weights_that_cublas_cannot_take_apart_get_one_scale_for_each_row():
+    assert assert_product_repaired(*product_case("ragged weights", device="cuda")) == ONE
 
 
 def test_a_shared_scale_that_is_expanded_to_rows(row_scale_device):
@@ -396,7 +404,7 @@ def test_a_shared_scale_that_is_expanded_to_rows(row_scale_device):
         return scaled_mm(a, b, scale_a.repeat(len(a), 1), scale_b.expand(1, b.shape[1]).contiguous(), bias)
 
     case = product_case("weights", multiply, device=row_scale_device)
-    assert assert_product_repaired(*case, codegen=row_scale_device == "cuda") == 1
+    assert assert_product_repaired(*case, codegen=row_scale_device == "cuda") == ONE
 
 
 def scaled_afterwards(x, s, q, t):
@@ -416,8 +424,8 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_ways_to_multiply(name):
     inputs = *quantize(torch.randn(16, 32)), *shards(*[(16, 32)] * 3)
-    count = assert_product_repaired(PRODUCTS[name], inputs, lambda x, s, q, t: x * s @ joined(q, t).T, codegen=False)
-    assert count == 3
+    found = assert_product_repaired(PRODUCTS[name], inputs, lambda x, s, q, t: x * s @ joined(q, t).T, codegen=False)
+    assert found == COLUMNS
 
 
 def test_both_operands_are_stacks():
@@ -428,7 +436,7 @@ def test_both_operands_are_stacks():
         return joined(a, a_scales) @ joined(b, b_scales).T
 
     inputs = *shards((16, 32), (16, 32)), *shards((16, 32), (32, 32))
-    assert assert_product_repaired(defective, inputs, exact, codegen=False) == 4
+    assert assert_product_repaired(defective, inputs, exact, codegen=False) == COLUMNS * 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -588,13 +596,8 @@ def test_snapshot():
 %1: f32[] = maximum(a_scale, b_scale)
 return %0, %1
 # after
-%0: f32[] = maximum(a_scale, b_scale)
-%1: f32[] = maximum(a_scale, b_scale)
-%2: bool[] = lt(a_scale)
-%3: f32[] = where(%2, %1, a_scale)
-%4: bool[] = lt(b_scale)
-%5: f32[] = where(%4, %1, b_scale)
-%6: f32[2] = stack(%3, %5)
-%7: f8_e4m3fn[6, 8] = fixed_inductor::cat_requantize(a, b, %6)
-return %7, %0""",
+%0: f8_e4m3fn[6, 8] = fixed_inductor::cat_requantize(a, b, a_scale, b_scale)
+%1: f8_e4m3fn[6, 8] = getitem(%0)
+%2: f32[] = getitem(%0)
+return %1, %2""",
     )

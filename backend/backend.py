@@ -51,6 +51,7 @@ class FixedInductor:
         fixing = {rule.name for rule in active if action != "report" and (not rule.opt_in or rule.name in opted_in)}
 
         self._action = action
+        self._settings = (action, ignored, opted_in, rules[len(builtin_rules()) :])
         self._pipeline = Pipeline(Policy(active, frozenset(fixing), is_trial=action == "error"), self._publish)
         self._findings: dict[tuple[str, str, int, bool], Finding] = {}
         self._gaps: dict[Gap, None] = {}
@@ -71,6 +72,10 @@ class FixedInductor:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FixedInductor":
         return self  # A copy of a compiled model reports to the same place.
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles the settings, so that a compiled model can be sent to another process. Findings stay here."""
+        return "fixed_inductor" if self is fixed_inductor else (_restore, self._settings)
 
     def __repr__(self) -> str:
         return f"<FixedInductor action={self._action!r}, {len(self._findings)} findings>"
@@ -95,6 +100,10 @@ class FixedInductor:
 
     def _announce(self, item: Finding | Gap) -> None:
         warnings.warn_explicit(_format(item), DefectWarning, item.filename, item.lineno)
+
+
+def _restore(action: Action, ignore: set[str], opt_in: set[str], extra_rules: list[Rule]) -> FixedInductor:
+    return FixedInductor(action, ignore, opt_in, extra_rules=extra_rules)
 
 
 def _is_alarming(gap: Gap) -> bool:

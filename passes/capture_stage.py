@@ -68,8 +68,10 @@ def _call_method(original: Callable[..., Any], tensor: Any, tx: Any, name: str, 
     if name == "type" and not args and not kwargs:
         trace.dtype_owners[id(result)] = result, tensor.as_proxy().node
     elif getattr(result, "dtype", None) in INTEGERS and tensor.dtype.is_floating_point:
-        owner = next(filter(None, (_dtype_owner(trace, x) for x in (*args, *kwargs.values()))), None)
-        if owner is not None and _judge_recast(trace, tx, result.as_proxy().node, owner):
+        arguments = (*args, *kwargs.values())
+        owner = next(filter(None, (_dtype_owner(trace, argument) for argument in arguments)), None)
+        is_borrowed = owner is not None or any(_was_saved(trace, tx, argument) for argument in arguments)
+        if is_borrowed and _judge_recast(trace, tx, result.as_proxy().node, owner):
             device = type(result).build(tx, result.device)
             kept = original(tensor, tx, "to", [device], {})
             cast, node = result.as_proxy().node, kept.as_proxy().node
@@ -85,7 +87,24 @@ def _dtype_owner(trace: _Trace, argument: Any) -> Node | None:
     return argument.as_proxy().node if argument.is_tensor() else None
 
 
-def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node) -> bool:
+def _save_dtypes(trace: _Trace, root: Any) -> None:
+    """After a graph break, a local that holds `ids.dtype` looks like any other dtype."""
+    names = (name for name, local in root.symbolic_locals.items() if id(local) in trace.dtype_owners)
+    trace.subscriber.saved_dtypes.update((_function_of(root), name) for name in names)
+
+
+def _was_saved(trace: _Trace, tx: Any, argument: Any) -> bool:
+    name = getattr(argument.source, "local_name", None)
+    return (_function_of(tx.output.root_tx), name) in trace.subscriber.saved_dtypes
+
+
+def _function_of(tx: Any) -> Any:
+    """The user's code object, also for a frame that resumes it."""
+    resumed = torch._dynamo.resume_execution.ContinueExecutionCache.generated_code_metadata.get(tx.f_code)
+    return tx.f_code if resumed is None else resumed.code
+
+
+def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node | None) -> bool:
     """Leaves the finding, if there is one, on `cast`. Returns whether to skip the cast."""
     review = Review(trace.subscriber.policy)
     rule = review.policy.find(EmbeddingRecast)
@@ -94,7 +113,7 @@ def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node) -> bool:
         return False
     graphs = CapturedGraphs(tx.output)
     try:
-        verdict = rule.check_cast(graphs.value(cast), graphs.value(owner), graphs.across)
+        verdict = rule.check_cast(graphs.value(cast), graphs.value(owner) if owner else None, graphs.across)
     except Exception as error:
         log.debug("rule %s failed", rule.name, exc_info=True)
         review.failed(rule, frames[0], error)
@@ -135,13 +154,12 @@ def _create_node(original: Callable[..., Node], tracer: Any, *args: Any, **kwarg
 
 
 def _call_function(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    def stock() -> Any:
-        return original(function, tx, args, kwargs)
-
     fn = getattr(function, "fn", None)
     if fn is attribute_names and not hasattr(torch._dynamo.variables.dicts, "DunderDictVariable"):
         return _attribute_names(tx, args[0].realize())
-    return _deep_copy(tx, args[0], stock) if fn is copy.deepcopy and len(args) == 1 and not kwargs else stock()
+    if fn is copy.deepcopy and len(args) == 1 and not kwargs:
+        return _deep_copy(tx, args[0], stock=lambda: original(function, tx, args, kwargs))
+    return original(function, tx, args, kwargs)
 
 
 def _attribute_names(tx: Any, item: Any) -> Any:
@@ -199,7 +217,8 @@ def _frames(tx: Any) -> list[Location]:
 
 
 def _compile_subgraph(original: Callable[..., Any], output_graph: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    trace = _trace_of(output_graph)
+    if trace := _trace_of(output_graph):
+        _save_dtypes(trace, output_graph.root_tx)
     result = original(output_graph, tx, *args, **kwargs)
     reason = output_graph.compile_subgraph_reason
     if trace is not None and reason.graph_break:

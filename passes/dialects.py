@@ -89,7 +89,7 @@ class Forward(_Dialect):
     def input(self, node: Node) -> Input | None:
         # A subgraph's placeholder holds the same fake tensor as the root's.
         argument = self._arguments.get(id(self.example(node)))
-        return None if argument is None else describe_input(argument.source.name, argument.example)
+        return None if argument is None else describe_input(*argument)
 
     def disguise(self, node: Node) -> str | None:
         return "transformed" if is_transformed(self.example(node)) else None
@@ -98,9 +98,9 @@ class Forward(_Dialect):
         return None
 
     @cached_property
-    def _arguments(self) -> dict[int, Any]:
+    def _arguments(self) -> dict[int, tuple[str, Any] | None]:
         placeholders = self._root.find_nodes(op="placeholder")
-        return {id(self.example(node)): node.meta["grapharg"] for node in placeholders if "grapharg" in node.meta}
+        return {id(self.example(node)): argument_of(node) for node in placeholders}
 
 
 class Exported(Forward):
@@ -173,6 +173,12 @@ class Joint(_Dialect):
     def obstacle(self, node: Node) -> str | None:
         is_late = _origin(node) in self._differentiated
         return "it shows only after autograd has derived its gradient" if is_late else None
+
+
+def argument_of(placeholder: Node) -> tuple[str, Any] | None:
+    """How the user's program reaches an input of Dynamo's graph, and its value in the call being compiled."""
+    argument = placeholder.meta.get("grapharg")
+    return None if argument is None or argument.source is None else (argument.source.name, argument.example)
 
 
 def describe_input(name: str, data: Any) -> Input:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from fixed_inductor.passes.review import Policy, Review
@@ -25,6 +26,8 @@ class Subscriber:
 
     def __init__(self, policy: Policy, publish: Callable[[Review], None]) -> None:
         self.policy, self.publish = policy, publish
+        #: Functions, each with the name of a local that held the dtype of an integer tensor at a graph break.
+        self.saved_dtypes: set[tuple[CodeType, str]] = set()
 
 
 def subscriber_of(compiler_fn: Any) -> Subscriber | None:

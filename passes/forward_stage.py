@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from fixed_inductor.passes.capture_stage import COPY, FINDINGS
 from fixed_inductor.passes.dialects import Forward
 from fixed_inductor.passes.review import Review
-from fixed_inductor.passes.rewrite import act, log, rewrite
+from fixed_inductor.passes.rewrite import act, log, read, rewrite
 from fixed_inductor.patterns.core.flow import Flow
 from fixed_inductor.patterns.core.out_of_place import respell_writes
 from fixed_inductor.patterns.core.value import Value
@@ -21,7 +21,8 @@ from fixed_inductor.patterns.quant_state_copy import QuantStateCopy
 
 def run(gm: GraphModule, dialect: Forward, review: Review) -> None:
     for module, unread in list(_graphs(gm, ())):
-        flow = Flow(module.graph, dialect, unread)
+        if (flow := read(module.graph, dialect, review, unread)) is None:
+            continue
         has_changed = _finish_capture(flow, review)
         if _rewrite_out_of_place(flow, review) or has_changed:
             flow.commit()
@@ -57,12 +58,14 @@ def _keep_results_distinct(gm: GraphModule, unread: Collection[int], dialect: Fo
 def _finish_capture(flow: Flow, review: Review) -> bool:
     """Collects what the capture stage left on the nodes. Only now is it known which copies were needed."""
     copies: dict[object, list[Value]] = defaultdict(list)
+    changed = False
     for node in flow.graph.nodes:
-        review.findings += node.meta.pop(FINDINGS, ())
+        findings = node.meta.pop(FINDINGS, ())
+        review.findings += findings
+        changed |= any(finding.fixed for finding in findings)
         if COPY in node.meta:
             copies[node.meta.pop(COPY)].append(flow.value(node))
     rule = review.policy.find(QuantStateCopy)
-    changed = False
     for clones in copies.values():
         if rule is not None:
             changed |= act(rule, clones[0], rule.check_copy(clones), review)

@@ -15,10 +15,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fixed_inductor import lowering
 from fixed_inductor.passes import coverage, kernel_stage
-from fixed_inductor.passes.dialects import Joint, is_transformed
+from fixed_inductor.passes.dialects import Joint, argument_of, is_transformed
 from fixed_inductor.passes.review import Policy, Review
-from fixed_inductor.passes.rewrite import rewrite
-from fixed_inductor.patterns.core.flow import Flow
+from fixed_inductor.passes.rewrite import read, rewrite
 from fixed_inductor.patterns.core.location import Location, user_frames
 from fixed_inductor.patterns.core.out_of_place import has_pure_spelling
 from fixed_inductor.patterns.core.vocabulary import spelling_of
@@ -36,14 +35,12 @@ class JointStage:
         if self.lines:  # Cached code may call an op that this stage inserted in another process.
             for module in pkgutil.iter_modules(lowering.__path__):
                 importlib.import_module(f"{lowering.__name__}.{module.name}")
-        arguments = (node.meta.get("grapharg") for node in gm.graph.find_nodes(op="placeholder"))
-        self.inputs = [argument and (argument.source.name, argument.example) for argument in arguments if self.lines]
+        self.inputs = [argument_of(node) for node in gm.graph.find_nodes(op="placeholder") if self.lines]
 
     def __call__(self, graph: Graph) -> None:
         self.has_run = True
-        if not self.lines:
+        if not self.lines or (flow := read(graph, Joint(graph, self.inputs), self.review)) is None:
             return
-        flow = Flow(graph, Joint(graph, self.inputs))
         with unset_fake_temporarily():  # Rules read the real values of inputs.
             self.has_changed |= rewrite(flow, self.review, lambda value: value.frames[0] in self.lines)
         flow.commit()

@@ -34,6 +34,12 @@ class Pipeline(Subscriber):
             self._inductors.append(stock)
         inductor = torch._TorchCompileInductorWrapper(**settings)
 
+        if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+            review = Review(self.policy)
+            review.skipped("out of reach", Location(), "compiled autograd mixes hand-written and derived backward code")
+            self.publish(review)
+            return inductor(gm, example_inputs)
+
         stage = self._before_autograd(gm)
         key = cache.key(gm, stage)
         if not hasattr(config, _HOOK):

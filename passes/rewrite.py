@@ -2,11 +2,15 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+from torch.fx import Graph
 
 from fixed_inductor.passes.review import Review
+from fixed_inductor.patterns.core.dialect import Dialect
 from fixed_inductor.patterns.core.flow import CannotRepair, Flow
 from fixed_inductor.patterns.core.listing import excerpt, graph_diff
+from fixed_inductor.patterns.core.location import Location
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 
@@ -14,6 +18,18 @@ log = logging.getLogger("fixed_inductor")
 
 # One repair can uncover another, upstream of it. A rule that needs more sweeps than this undoes its own work.
 _MAX_SWEEPS = 8
+
+
+def read(graph: Graph, dialect: Dialect, review: Review, unread: Collection[int] = ()) -> Flow | None:
+    """The graph's data flow. A graph that the matcher cannot read is compiled as it is, and listed."""
+    try:
+        flow = Flow(graph, dialect, unread)
+        log.debug("read a graph with the ops %s", {value.op for value in flow})
+    except Exception as error:
+        log.debug("the matcher failed", exc_info=True)
+        review.skipped("rule failure", Location(), f"the matcher raised {type(error).__name__}: {error}")
+        return None
+    return flow
 
 
 def rewrite(flow: Flow, review: Review, is_candidate: Callable[[Value], bool] = lambda value: True) -> bool:

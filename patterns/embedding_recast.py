@@ -63,12 +63,17 @@ class EmbeddingRecast(Rule):
     advice = "drop the cast, or take the dtype from the embedding's weight"
     anchors = ("cast",)
 
-    def check_cast(self, cast: Value, dtype_owner: Value, across: Across) -> Recast | None:
-        """Judges a cast to the dtype of the integer tensor `dtype_owner`, in a graph that is still being captured."""
+    def check_cast(self, cast: Value, dtype_owner: Value | None, across: Across) -> Recast | None:
+        """Judges a cast to the dtype of the integer tensor `dtype_owner`, in a graph that is still being captured.
+
+        The owner is None if it lies before a graph break. It may then be any ids of that dtype.
+        """
         result = cast.operand
         if _op(result) == "add" and 0.5 in map(literal, result.operands):  # Rounding, spelled as truncation.
             return None
-        path, ids = list(_smooth_ancestors(result, across)), _integer_sources(dtype_owner)
+        path = list(_smooth_ancestors(result, across))
+        owners = [dtype_owner] if dtype_owner else [x for x in result.ancestors() if x.dtype == cast.dtype]
+        ids = {source for owner in owners for source in _integer_sources(owner)}
         lookups = [(table, index) for table, index in filter(None, map(_lookup, path)) if ids & _integer_sources(index)]
         waves = [v for v in path if _op(v) in ("sin", "cos") and ids & _integer_sources(v)]
         is_mixed = any(value.op == "matmul" for value in path)

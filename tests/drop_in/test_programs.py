@@ -157,3 +157,11 @@ def test_vmap():
     backend = FixedInductor()
     got = torch.compile(lambda x: torch.vmap(log_sigmoid)(x), backend=backend, fullgraph=True)(MARGINS[None])
     assert torch.equal(got[0], LOG_SIGMOID) and not backend.not_analysed
+
+
+@torch._dynamo.config.patch(compiled_autograd=True)
+def test_compiled_autograd():
+    x, backend = tracked(MARGINS), FixedInductor()
+    torch.compile(lambda x: log_sigmoid(x).sum().backward(), backend=backend)(x)
+    assert x.grad.tolist() == [1, 1, 0] and rules_fixed(backend) == ["log-of-exp"]
+    assert "out of reach" in {gap.kind for gap in backend.not_analysed}

@@ -1,5 +1,6 @@
 import copy
 import importlib.util
+import pickle
 import warnings
 
 import pytest
@@ -152,6 +153,14 @@ def test_module_compile_and_copies():
     module.compile(backend=backend)
     assert torch.equal(module(MARGINS), LOG_SIGMOID)
     assert rules_fixed(backend) == ["log-of-exp"]
+
+
+def test_a_compiled_model_can_be_pickled():
+    restored = pickle.loads(pickle.dumps(torch.compile(torch.nn.Sigmoid(), backend=FixedInductor("report"))))
+    assert restored(torch.zeros(1)).item() == 0.5
+    assert pickle.loads(pickle.dumps(fixed_inductor)) is fixed_inductor
+    reporting = pickle.loads(pickle.dumps(FixedInductor("report")))
+    assert torch.compile(look_up, backend=reporting)(IDS, TABLE).dtype == torch.int64 and reporting.findings
 
 
 class Doubles(CustomGraphPass):

@@ -105,6 +105,30 @@ def test_the_cast_inside_a_checkpoint():
     assert_repaired(RULE, defective, IDS, *tables(), exact=lora, rtol=1e-5, atol=1e-6, codegen=False)
 
 
+def test_a_dtype_that_is_saved_before_a_graph_break():
+    def program(ids, w, a, b, literal):
+        dtype = ids.dtype
+        torch._dynamo.graph_break()
+        return lora(ids, w, a, b).to(dtype), w[ids].to(literal)
+
+    repaired, intended, *_ = evaluate(program, [IDS, *tables(), torch.int64], Spy(codegen=False), fullgraph=False)
+    assert torch.equal(repaired, lora(IDS, *tables())) and intended.dtype == torch.int64
+
+
+def test_inside_an_autograd_function():
+    class Lookup(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, ids, w):
+            ctx.save_for_backward(ids)
+            return w[ids].to(ids.dtype)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, grad.new_zeros(6, 8).index_add(0, ctx.saved_tensors[0].flatten(), grad.flatten(0, 1))
+
+    assert_repaired(RULE, lambda ids, w: Lookup.apply(ids, w), IDS, tables()[0], exact=lambda ids, w: w[ids], rtol=1e-6)
+
+
 def fractional_part(ids, w):
     rows = w[ids]
     return rows - rows.to(ids.dtype)
@@ -208,7 +232,9 @@ def test_a_module_runs_as_one_kernel(settings):
 
 
 def test_snapshot():
-    assert_expected_inline(snapshot(lora_recast, IDS, *tables()), """\
+    assert_expected_inline(
+        snapshot(lora_recast, IDS, *tables()),
+        """\
 # before
 %0: f32[2, 3, 8] = gather(w, ids)
 %1: f32[2, 3, 2] = gather(a, ids)
@@ -223,4 +249,5 @@ return %5
 %2: f32[2, 3, 8] = matmul(%1, b)
 %3: f32[2, 3, 8] = mul(%2, 2.0)
 %4: f32[2, 3, 8] = iadd(%0, %3)
-return %4""")
+return %4""",
+    )

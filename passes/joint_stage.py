@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +20,7 @@ from fixed_inductor.passes.review import Policy, Review
 from fixed_inductor.passes.rewrite import read, rewrite
 from fixed_inductor.patterns.core.location import Location, user_frames
 from fixed_inductor.patterns.core.out_of_place import has_pure_spelling
+from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.vocabulary import spelling_of
 from fixed_inductor.patterns.core.writes import written
 
@@ -31,7 +32,8 @@ class JointStage:
         self.review = Review(policy)
         self.has_run = self.has_changed = False
         #: Only matches on these lines count. The forward stage has judged the others, with more to go on.
-        self.lines = _hidden_lines(gm)
+        self.lines = _lines(hidden := _hidden_nodes(gm))
+        self._foreign = _lines(node for node in hidden if node.op.startswith("call") and _is_foreign(node))
         if self.lines:  # Cached code may call an op that this stage inserted in another process.
             for module in pkgutil.iter_modules(lowering.__path__):
                 importlib.import_module(f"{lowering.__name__}.{module.name}")
@@ -42,13 +44,18 @@ class JointStage:
         if not self.lines or (flow := read(graph, Joint(graph, self.inputs), self.review)) is None:
             return
         with unset_fake_temporarily():  # Rules read the real values of inputs.
-            self.has_changed |= rewrite(flow, self.review, lambda value: value.frames[0] in self.lines)
+            self.has_changed |= rewrite(flow, self.review, self._was_hidden)
         flow.commit()
         if graph.owning_module is not None:
             known = len(self.review.findings)
             kernel_stage.run(graph.owning_module, self.review)
             self.has_changed |= any(finding.fixed for finding in self.review.findings[known:])
         coverage.note_opaque_ops(flow, self.review)
+
+    def _was_hidden(self, value: Value) -> bool:
+        """Also true close behind a custom op, whose decomposition may hold the first half of a match."""
+        sources = (source for source in value.ancestors(12) if source.op != "input") if self._foreign else ()
+        return value.frames[0] in self.lines or any(source.frames[0] in self._foreign for source in sources)
 
     def run_alone(self, gm: GraphModule, example_inputs: Sequence[Any]) -> None:
         """Traces the joint graph and runs on it, with no code generation."""
@@ -68,7 +75,11 @@ class _Finished(Exception):
     pass
 
 
-def _hidden_lines(gm: GraphModule) -> set[Location]:
+def _lines(nodes: Iterable[Node]) -> set[Location]:
+    return {user_frames(node.stack_trace)[0] for node in nodes if node.stack_trace}
+
+
+def _hidden_nodes(gm: GraphModule) -> list[Node]:
     hidden: list[Node] = []
     for module in gm.modules():
         if not isinstance(module, GraphModule):
@@ -78,7 +89,7 @@ def _hidden_lines(gm: GraphModule) -> set[Location]:
                 hidden += getattr(module, node.args[1].target).graph.nodes
             elif node.op.startswith("call") and (_reads_wrapper(node) or _is_foreign(node) or _writes_input(node)):
                 hidden.append(node)
-    return {user_frames(node.meta.get("stack_trace"))[0] for node in hidden if "stack_trace" in node.meta}
+    return hidden
 
 
 def _reads_wrapper(node: Node) -> bool:

@@ -3,14 +3,21 @@ from collections.abc import Callable
 
 import torch
 
-from fixed_inductor.patterns.core.edit import insert, repeat, replace, replay
-from fixed_inductor.patterns.core.numbers import bounds, estimate, limits
+from fixed_inductor.patterns.core.edit import insert, repeat, replace, replay, substitute
+from fixed_inductor.patterns.core.numbers import bounds, estimate, limits, literal, scale_factor
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
-from fixed_inductor.patterns.core.walk import is_probed, is_transparent, origin, readers, rearranges, same_elements
+from fixed_inductor.patterns.core.vocabulary import AVERAGE_POOLS
+from fixed_inductor.patterns.core.walk import is_probed, is_view, origin, readers, rearranges, same_elements, trail
 from fixed_inductor.patterns.core.widen import widen
 
-_CARRIES = ("sum", "cumsum", "add", "sub", "neg", "abs", "maximum", "where")
+_MOVES = ("where", "stack", "cat", "tril", "triu", "pad", "maximum", "amax")
+_CARRIERS = ("sum", "cumsum", "add", "sub", "neg", "abs", "addcmul", *_MOVES)
+_MEANS = ("mean", *AVERAGE_POOLS)
+_SATURATING = ("exp", "tanh", "sigmoid", "erf")
+_MAX_STEPS = 12
+
+Uses = list[tuple[Value, list[Value]]]
 
 
 class Fp16Overflow(Rule):
@@ -24,118 +31,127 @@ class Fp16Overflow(Rule):
     return x / (variance + 1e-5).sqrt()
     ```
 
-    **Repair.** The region runs in fp32. A matmul stays in fp16, and one of its operands takes the power of two in the
-    scale first, which changes no digit.
+    A variance counts as a square, and so does an fp32 square or sum that is cast to fp16 too early.
 
-    **Left alone.** A large value that something else reads; a result that is tested for infinity; values known to be
-    small, such as probabilities and masks; a matmul with a weight, which is a layer and not a statistic.
+    **Repair.** The region runs in fp32. A matmul that is scaled by a constant stays in fp16, and its operands take the
+    power of two in the scale first, which changes no digit.
+
+    **Left alone.** A large value that something else reads; a result that is tested for infinity, or that saturates
+    in an `exp` or a `tanh`; values known to be small, such as probabilities and masks; a mere halving; a matmul with
+    a weight, which is a layer and not a statistic.
     """
 
     name = "fp16-overflow"
     advice = "compute it in float32, or apply the scale first"
-    anchors = ("pow", "mul", "sum", "matmul")
+    anchors = ("pow", "mul", "var", "mse_loss", "sum", "cumsum", "matmul", "cast")
 
     def check(self, value: Value) -> Defect | None:
-        kind = _kind(value)
-        if kind is None or bounds(value).within(limits(torch.float16)):
-            return None
-        uses = list(readers(value, _carries))
-        if not uses or not all(_relieves(reader) for reader, _ in uses) or is_probed(value):
-            return None
+        kind = _kind(value) if value.dtype == torch.float16 else None
+        uses = list(readers(value, _carries, _MAX_STEPS)) if kind else []
         reliefs = [reader for reader, _ in uses]
+        if not uses or not all(map(_relieves, reliefs)) or all(map(_saturates, reliefs)):
+            return None
+        if bounds(value).within(limits(torch.float16)) or is_probed(value):
+            return None
+        if any(_shrinks(reader) and _total_scale([*steps[1:], reader]) >= 1 for reader, steps in uses):
+            return None
         problem = f"a float16 {kind} can overflow before it is scaled back down"
-        if kind == "matmul" and all(_shrinks(reader) and all(map(rearranges, steps[1:])) for reader, steps in uses):
+        if kind == "matmul" and all(map(_shrinks, reliefs)):
             return Defect(value, problem, Repair("an operand is scaled first", lambda: _scale_first(uses)), reliefs)
         if kind == "matmul" and any(reader.op == "mean" for reader in reliefs):
             return None
-        region = [step for reader, steps in uses for step in (*steps, *_until_small(reader))]
-        return Defect(value, problem, Repair("it is computed in float32", lambda: widen(region)), reliefs)
+        return Defect(value, problem, Repair("it is computed in float32", lambda: widen(_region(uses))), reliefs)
 
 
 def _kind(value: Value) -> str | None:
-    if value.dtype != torch.float16:
-        return None
     operands = value.operands
+    if value.op == "cast" and value.operand.dtype == torch.float32:
+        source = origin(value.operand, lambda step: is_view(step) or step.op in ("mean", "add"))
+        return None if source.op in ("cast", "matmul") else _kind(source)
     if value.op == "matmul":
         is_layer = any(source.input and source.input.is_state for source in map(origin, operands))
-        is_average = any(bounds(operand).magnitude <= 1 for operand in operands)
+        is_average = any(bounds(operand).magnitude <= 1 or origin(operand).op == "dropout" for operand in operands)
         return "matmul" if len(operands) == 2 and not is_layer and not is_average else None
-    if value.op == "sum":
-        return "sum"
-    is_square = estimate(operands[1]) == 2 if value.op == "pow" else same_elements(*operands)
-    return "square" if is_square else None
-
-
-def _factor(value: Value) -> float | None:
-    """The constant that a multiplication or a division scales its other operand by."""
+    if value.op == "pow":
+        exponent, is_reduced = estimate(operands[1]) or 0, all(x.op in ("sum", "mean") for x in value.users)
+        return "square" if exponent == 2 else "power" if exponent > 2 and is_reduced else None
     if value.op == "mul":
-        return estimate(value.operands[1]) or estimate(value.operand)
-    divisor = estimate(value.operands[1]) if value.op == "div" else None
-    return 1 / divisor if divisor else None
+        return "square" if same_elements(operands[0], operands[1]) else None
+    return {"sum": "sum", "cumsum": "sum", "var": "square", "mse_loss": "square"}.get(value.op)
 
 
 def _shrinks(value: Value) -> bool:
-    return 0 < abs(_factor(value) or 0) < 1
+    return 0 < abs(scale_factor(value) or 0) < 0.5
+
+
+def _total_scale(steps: list[Value]) -> float:
+    return math.prod(abs(scale_factor(step) or 1) for step in steps)
 
 
 def _is_root(value: Value) -> bool:
+    """A root, an inverse or a logarithm, which is small for any large operand."""
     if value.op == "pow":
         exponent = estimate(value.operands[1])
         return exponent is not None and exponent < 1
-    return value.op in ("sqrt", "rsqrt", "reciprocal")
+    is_inverse = value.op == "div" and estimate(value.operand) is not None
+    return is_inverse or value.op in ("sqrt", "rsqrt", "reciprocal", "log", "log2", "log10")
+
+
+def _relieves(value: Value) -> bool:
+    if value.op == "mul" and any(origin(x).op in ("rsqrt", "reciprocal") for x in value.operands):
+        return True
+    is_ratio = value.op == "div" and scale_factor(value) is None
+    return is_ratio or value.op in _MEANS or _shrinks(value) or _is_root(value)
 
 
 def _carries(value: Value) -> bool:
     """Whether a large operand gives a large result."""
-    if value.op == "mul":
-        is_masked = any(bounds(x).magnitude <= 1 and _factor(value) is None for x in value.operands)
-        return not _shrinks(value) and not _is_inverse_product(value) and (is_masked or _factor(value) is not None)
     if value.op == "clamp":
         return estimate(value.operands[2]) == math.inf
-    return rearranges(value) or value.op in _CARRIES
+    return rearranges(value) or value.op in _CARRIERS or (value.op in ("mul", "div") and not _relieves(value))
 
 
-def _is_inverse_product(value: Value) -> bool:
-    return value.op == "mul" and any(origin(x).op in ("rsqrt", "reciprocal") for x in value.operands)
+def _saturates(relief: Value) -> bool:
+    """Whether all that overflows would have been far beyond the steep part of a `tanh` or an `exp` anyway."""
+    is_still_large = abs(scale_factor(relief) or 0) * limits(torch.float16).high > 100
+    return is_still_large and all(reader.op in _SATURATING for reader, _ in readers(relief, _carries, 6))
 
 
-def _relieves(reader: Value) -> bool:
-    if reader.op == "div" and _factor(reader) is None:
-        return True
-    return reader.op == "mean" or _shrinks(reader) or _is_root(reader) or _is_inverse_product(reader)
+def _region(uses: Uses) -> list[Value]:
+    region = [step for reader, steps in uses for step in (*steps, *_until_small(reader))]
+    # The products that a sum adds up, or that a ratio divides by, are as large as it is.
+    terms = [trail(value.operands[-1]) for value in region if value.op in ("sum", "div")]
+    return region + [step for steps in terms if steps[0].op == "mul" and len(steps[0].users) == 1 for step in steps]
 
 
 def _until_small(relief: Value) -> list[Value]:
     """A mean of squares may still be too large, so the region goes on to the root, and to what that normalises."""
     region = [relief]
-    for reader, steps in readers(relief, lambda step: _carries(step) or step.op == "mean" or _shrinks(step)):
-        divides = reader.op == "div" and reader.operands[1] is steps[-1]
-        if len(steps) < 8 and not _is_root(relief) and (_is_root(reader) or divides):
+    for reader, steps in readers(relief, lambda step: _carries(step) or step.op == "mean" or _shrinks(step), 8):
+        if not _is_root(relief) and (_is_root(reader) or (reader.op == "div" and reader.operands[1] is steps[-1])):
             region += [*steps, reader]
     for root in filter(_is_root, list(region)):
-        for reader, steps in readers(root, is_transparent):
+        for reader, steps in readers(root, lambda step: rearranges(step) or step.op in ("add", "clamp"), 4):
             if reader.op in ("mul", "div"):
                 region += [*steps, reader]
     return region
 
 
-def _scale_first(uses: list[tuple[Value, list[Value]]]) -> None:
+def _scale_first(uses: Uses) -> None:
     product = uses[0][1][0]
-    exponent = min(math.floor(math.log2(abs(_factor(reader) or 1))) for reader, _ in uses)
+    exponent = min(math.floor(math.log2(_total_scale([*steps[1:], reader]))) for reader, steps in uses)
     # Beyond 2^-6 the other operand takes a share, so that small elements do not underflow.
     shares = [exponent, 0] if exponent >= -6 else [exponent // 2, exponent - exponent // 2]
     operands = zip(product.operands, shares, strict=True)
-    scaled = {i: insert(product, _times(2.0**share), x) for i, (x, share) in enumerate(operands) if share}
-    smaller = repeat(product, scaled)
-    for reader, steps in uses:
-        start = replay(steps[1:], smaller)
-        factor = next(x for x in reader.operands if x is not steps[-1])
-        if factor.op == "number" and isinstance(factor.example, int | float) and _factor(reader) == 2.0**exponent:
-            replace(reader, lambda x: x, start)
-        elif reader.op == "div":
-            replace(reader, lambda x, d, dtype=reader.dtype: x.to(dtype) / (d * 2.0**exponent), start, factor)
-        else:
-            replace(reader, lambda x, f, dtype=reader.dtype: x.to(dtype) * (f / 2.0**exponent), start, factor)
+    smaller = repeat(product, {i: insert(product, _times(2.0**e), x) for i, (x, e) in enumerate(operands) if e})
+
+    (scale, steps), *others = uses
+    is_whole_scale = scale_factor(scale) == 2.0**exponent and any(literal(x) for x in scale.operands)
+    if is_whole_scale and not others and all(map(rearranges, steps[1:])):
+        replace(scale, lambda x: x, replay(steps[1:], smaller))
+    else:
+        restored = substitute(product, insert(product, lambda x: x.float() * 2.0**-exponent, smaller))
+        widen([*trail(restored), *(step for reader, steps in uses for step in (*steps[1:], reader))])
 
 
 def _times(factor: float) -> Callable[[torch.Tensor], torch.Tensor]:

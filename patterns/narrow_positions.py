@@ -2,14 +2,18 @@ import math
 
 import torch
 
-from fixed_inductor.patterns.core.numbers import bounds
+from fixed_inductor.patterns.core.numbers import bounds, is_exact
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
 from fixed_inductor.patterns.core.walk import is_transparent, is_view, origin
 from fixed_inductor.patterns.core.widen import widen
 
-_ARITHMETIC = ("view", "cast", "cat", "stack", "gather", "where", "add", "sub", "neg", "mul", "div", "matmul", "pow")
-_ARITHMETIC += ("exp", "reciprocal")
+_RANGES = ("arange", "linspace")
+_MOVES = ("view", "cat", "stack", "gather", "where", "neg", "clamp", "full", "meshgrid", "getitem")
+_ARITHMETIC = ("cast", "add", "sub", "mul", "div", "pow", "exp", "reciprocal", "remainder", "cumsum", "addcmul")
+_MAX_REGION = 64
+#: An fp32 input with elements this large holds timesteps or angles, if it goes into a sine.
+_LARGE = 64
 
 
 class NarrowPositions(Rule):
@@ -27,42 +31,53 @@ class NarrowPositions(Rule):
     this rule only reports unless `opt_in` names it. It cannot repair a frequency buffer that
     `model.to(torch.bfloat16)` has already rounded, and reports that too.
 
-    **Left alone.** Positions that the dtype holds exactly; small angles; sines of activations.
+    **Left alone.** Positions and angles that the dtype holds exactly, at the length being compiled; angles within one
+    turn; sines of activations.
     """
 
     name = "narrow-positions"
     advice = "keep positions, frequencies and angles in float32, and cast the sine and cosine"
-    anchors = ("sin", "cos", "polar")
+    anchors = ("sin", "cos", "polar", "exp")
     opt_in = True
 
     def check(self, value: Value) -> Defect | None:
-        angle = value.operands[-1]
-        region, leaves = _computation(angle)
-        if not any(x.dtype in HALF for x in (*region, *leaves)) or not _has_positions(region, leaves):
+        angle = _angle(value)
+        if angle is None:
             return None
-        if bounds(angle).magnitude <= 2 * math.pi:
+        region, leaves = _computation(angle)
+        if not any(x.dtype in HALF for x in (*region, *leaves)) or any(_is_activation(x, angle) for x in leaves):
+            return None
+        unwrapped = origin(angle, lambda step: is_transparent(step) or step.op == "remainder")
+        if not _has_positions(region, leaves) or bounds(unwrapped).magnitude <= 2 * math.pi:
             return None
         if lossy := [x for x in region if _loses_digits(x)]:
             first = min(lossy, key=lambda x: x.node)
             problem = f"positions or angles are rounded to {first.dtype} before a sine or cosine"
             return Defect(first, problem, Repair("they stay in float32", lambda: widen([*region, value])), [value])
-        for leaf in leaves:
-            if leaf.dtype in HALF and leaf.input and leaf.input.is_state and not leaf.input.is_parameter:
-                first = min((x for x in region if leaf in x.operands), key=lambda x: x.node, default=value)
-                problem = f"a buffer of frequencies is stored in {leaf.dtype}"
-                return Defect(first, problem, "its digits were lost when the module was cast", [value])
+        for buffer in filter(_is_rounded_buffer, leaves):
+            first = min((x for x in region if buffer in x.operands), key=lambda x: x.node, default=value)
+            problem = f"a buffer of frequencies is stored in {buffer.dtype}"
+            return Defect(first, problem, "its digits were lost when the module was cast", [value])
         return None
+
+
+def _angle(value: Value) -> Value | None:
+    if value.op != "exp":
+        return value.operands[-1]
+    is_rotation = value.example.is_complex() and value.operand.op == "mul"  # exp(1j * angle)
+    return next((x for x in value.operand.operands if x.is_float), None) if is_rotation else None
 
 
 def _computation(angle: Value) -> tuple[list[Value], list[Value]]:
     """The floating-point arithmetic behind an angle, and the tensors that it starts from."""
-    region, leaves, pending, seen = [], [], [angle], {angle}
-    while pending and len(region) < 64:
+    region: list[Value] = []
+    leaves, pending, seen = [], [angle], {angle}
+    while pending and len(region) < _MAX_REGION:
         value = pending.pop()
-        is_factory = value.op in ("arange", "linspace", "full")
-        if value.is_float and (is_factory or (value.op in _ARITHMETIC and not _is_layer(value))):
+        is_part = value.op in (*_RANGES, *_MOVES, *_ARITHMETIC) or _is_outer_product(value)
+        if value.is_float and is_part and (value.op != "getitem" or value.operand.op == "meshgrid"):
             region.append(value)
-            sources = [x for x in value.operands if x not in seen and x.tensor is not None and not is_factory]
+            sources = [x for x in value.operands if x not in seen and x.tensor is not None]
             seen.update(sources)
             pending += sources
         else:
@@ -70,49 +85,46 @@ def _computation(angle: Value) -> tuple[list[Value], list[Value]]:
     return region, leaves
 
 
-def _is_layer(value: Value) -> bool:
-    """A matmul that sums over something, unlike an outer product."""
-    if value.op != "matmul" or value.spelling in ("outer", "ger"):
+def _is_outer_product(value: Value) -> bool:
+    """Every element of one tensor times every element of another, as opposed to a layer's sums of products."""
+    if value.op not in ("matmul", "kron", "mul", "div") or len(value.operands) != 2:
         return False
+    a, b = value.operands
     if value.spelling == "einsum":
-        inputs, _, output = value.option("equation").replace(" ", "").partition("->")
+        inputs, _, output = value.option("equation").partition("->")
         letters = [letter for letter in inputs if letter.isalpha()]
-        return not set(letters) <= set(output) if output else len(set(letters)) < len(letters)
-    return value.operand.shape[-1] != 1
+        return set(letters) <= set(output) if output else len(set(letters)) == len(letters)
+    if value.op == "matmul":
+        return value.spelling in ("outer", "ger") or a.shape[-1] == 1
+    sizes = [math.prod(origin(x).shape) for x in (a, b)]
+    return math.prod(sizes) == math.prod(value.shape) > 1 and (min(sizes) > 1 or bool(a.shape and b.shape))
+
+
+def _is_activation(leaf: Value, angle: Value) -> bool:
+    """Half-precision data with a number of its own for every angle."""
+    is_state = leaf.input is not None and leaf.input.is_state
+    is_full_size = math.prod(leaf.shape) == math.prod(angle.shape) and sum(size > 1 for size in leaf.shape) > 1
+    return leaf.dtype in HALF and is_full_size and not is_state
 
 
 def _has_positions(region: list[Value], leaves: list[Value]) -> bool:
-    """A range, an integer tensor that is counted with, or a table of every value times every frequency."""
+    """A range, a count, large fp32 inputs, or a table of every value times every fixed frequency."""
     indices = {x for value in region if value.op == "gather" for x in value.operands[1:]}
-    if any(x.op == "arange" for x in region) or any(x.is_integer and x not in indices for x in leaves):
+    if any(x.op in _RANGES for x in region) or any(x.is_integer and x not in indices for x in leaves):
         return True
-    is_learned = any(leaf.input is not None and leaf.input.is_parameter for leaf in leaves)
-    return not is_learned and any(_is_outer_product(x) for x in region)
-
-
-def _is_outer_product(value: Value) -> bool:
-    sizes = [math.prod(origin(x, is_transparent).shape) for x in value.operands]
-    is_product = value.op == "matmul" or (value.op in ("mul", "div") and value.operands[1].tensor is not None)
-    return (
-        is_product
-        and len(sizes) == 2
-        and sizes[0] * sizes[1] == math.prod(value.shape)
-        and max(sizes) > 1
-        and (min(sizes) > 1 or all(x.shape for x in value.operands))
-    )
+    inputs = [leaf.input for leaf in leaves if leaf.input is not None]
+    if any(source.is_parameter for source in inputs):
+        return False
+    tables = [x.data for x in inputs if x.data is not None and x.data.dtype in (torch.float32, torch.float64)]
+    return any(map(_is_outer_product, region)) or any(bool((table.abs() > _LARGE).any()) for table in tables)
 
 
 def _loses_digits(value: Value) -> bool:
-    if value.dtype not in HALF or is_view(value) or value.op in ("cat", "stack", "gather", "where", "neg", "full"):
+    return value.dtype in HALF and value.op not in _MOVES and not is_view(value) and not is_exact(value)
+
+
+def _is_rounded_buffer(leaf: Value) -> bool:
+    source = leaf.input
+    if leaf.dtype not in HALF or source is None or not source.is_state or source.is_parameter:
         return False
-    whole_limit = 2 / torch.finfo(value.dtype).eps
-    return not (_is_whole(value) and bounds(value).magnitude <= whole_limit)
-
-
-def _is_whole(value: Value) -> bool:
-    if value.op == "number":
-        return not isinstance(value.example, float | torch.SymFloat)
-    if value.op == "arange":
-        return not any(isinstance(argument, float) and argument % 1 for argument in value.node.args)
-    is_closed = value.op in ("view", "cast", "add", "sub")
-    return not value.is_float or (is_closed and all(map(_is_whole, value.operands)))
+    return source.data is None or bool((source.data.float().frexp().mantissa.abs() > 0.5).any())  # Not powers of two.

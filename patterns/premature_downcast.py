@@ -1,19 +1,14 @@
 import torch
 
-from fixed_inductor.patterns.core.numbers import estimate
-from fixed_inductor.patterns.core.pattern import Op, Var
+from fixed_inductor.patterns.core.numbers import estimate, literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
+from fixed_inductor.patterns.core.statistics import looks_like_mask, statistic
 from fixed_inductor.patterns.core.value import HALF, Value
-from fixed_inductor.patterns.core.walk import is_view, origin, readers, rearranges, share_data, trail
+from fixed_inductor.patterns.core.walk import is_view, origin, readers, rearranges, same_elements, trail
 from fixed_inductor.patterns.core.widen import widen
 from fixed_inductor.patterns.kernels import Kernel, KernelDefect, narrowed_statistics
 
-_COUNT, _FRACTION = Var("count"), Var(where=lambda value: 0 < (estimate(value) or 0) < 1)
-_SUM = Op("sum", name="sum")
-_SUM_OVER_COUNT = _SUM / _COUNT | _SUM * (1 / _COUNT) | _SUM * _FRACTION
-_SUM_OVER_COUNT |= Op("sum", Var() / Var(where=lambda value: (estimate(value) or 0) > 1), name="sum")
-_LOG_SUM_EXP = Op("log", Op("sum", Op("exp"), name="sum"))
-_LOG_SUM_EXP |= _LOG_SUM_EXP + Op("amax")
+_MAX_STEPS = 32
 
 
 class PrematureDowncast(Rule):
@@ -34,106 +29,124 @@ class PrematureDowncast(Rule):
     **Repair.** The region stays in fp32, and is rounded once, after the subtraction. Output dtypes do not change.
 
     **Left alone.** A rounded mean that is also returned, stored or added back; hi/lo splits and error feedback; fake
-    quantization; a cast before the next layer's norm. A cast down and straight up again, on fp32 data, is only
-    reported.
+    quantization; a cast before the next layer's norm; a weighted term of a loss. A cast down and straight up again, on
+    fp32 data, is only reported.
     """
 
     name = "premature-downcast"
     advice = "keep the statistic in float32, and cast the difference"
-    anchors = ("sub", "add", "mean", "sum")
+    anchors = ("sub", "add", "cast", "mean")
 
     def check(self, value: Value) -> Defect | None:
-        return _check_average(value) if value.op in ("mean", "sum") else _check_difference(value)
+        return _check_average(value) if value.op in ("cast", "mean") else _check_difference(value)
 
     def check_kernel(self, kernel: Kernel) -> list[KernelDefect]:
         return narrowed_statistics(kernel)
 
 
 def _check_difference(difference: Value) -> Defect | None:
-    if not difference.is_float:
+    if not difference.is_float or (subtrahend := _subtrahend(difference)) is None:
         return None
-    left, right = difference.operands
-    return _check_side(difference, right, left) or _check_side(difference, left, right)
+    minuend = next((x for x in difference.operands if x is not subtrahend), subtrahend)
+    return _check_side(difference, subtrahend, minuend) or _check_side(difference, minuend, subtrahend)
 
 
 def _check_side(difference: Value, side: Value, other: Value) -> Defect | None:
     steps = _carried(side)
-    region = [value for step in steps for value in _statistic(step)]
+    region = [value for step in steps for value in statistic(step)]
     narrowed = [value for value in (*region, *steps) if value.dtype in HALF and not is_view(value)]
-    if not region or not narrowed or not _subtracts(difference) or estimate(other) is not None:
+    if not region or not narrowed or estimate(other) is not None:
         return None
     first = min(narrowed, key=lambda value: value.node)
-    is_cast = first.op == "cast" and not first.is_inserted
-    if origin(other, _carries) in region or not (is_cast or any(share_data(other, value) for value in region)):
-        return None  # The rounding error itself, or a mean that has nothing to do with the other operand.
+    if side is not _subtrahend(difference) and first.op != "cast" and not _is_taken_over(other, region):
+        return None  # The first term of a loss, or of a variance.
 
-    uses = [use for step in steps if step in narrowed for use in readers(step, _carries)]
-    if not all(_subtracts(reader) and len({origin(x, _carries) for x in reader.operands}) > 1 for reader, _ in uses):
+    uses = [use for step in steps if step in narrowed for use in readers(step, _carries) if _is_ours(use[1], steps)]
+    if not all(_subtrahend(reader) and not _is_rounding_error(reader) for reader, _ in uses):
         return None
     region += [*steps, *(value for reader, path in uses for value in (*path, reader))]
-    region += [value for step in _carried(other) if _statistic(step) for value in (*_statistic(step), *_carried(other))]
+    if others := [value for step in _carried(other) for value in statistic(step)]:
+        region += [*others, *_carried(other)]
 
     problem = f"a statistic is rounded to {first.dtype} before it is subtracted"
-    if is_cast and _is_round_trip(first) and not any(value.dtype in HALF for value in trail(other)):
+    if _is_round_trip(first) and not any(value.dtype in HALF for value in trail(other)):
         return Defect(first, problem, "a cast down and straight up again may be fake quantization", [difference])
     repair = Repair("it stays in float32 until after the subtraction", lambda: widen(region))
     return Defect(first, problem, repair, [difference])
 
 
-def _check_average(average: Value) -> Defect | None:
-    steps = trail(average.operand, is_view)
-    narrowing = steps[0]
-    if narrowing.op != "cast" or narrowing.dtype not in HALF or narrowing.operand.dtype != torch.float32:
+def _check_average(narrowing: Value) -> Defect | None:
+    if narrowing.dtype not in HALF or narrowing.operand.dtype not in (torch.float32, torch.float64):
         return None
-    if narrowing.is_inserted or any(reader is not average for reader, _ in readers(narrowing, is_view)):
+    if narrowing.is_inserted or _is_rounding_error(narrowing.operand):
         return None
-    region = [*steps, average]
-    if average.op == "sum":
-        divisions = list(readers(average, is_view))
-        if len(divisions) != 1 or average not in _statistic(divisions[0][0]):
+    region = [narrowing]
+    if narrowing.op == "cast":
+        uses = list(readers(narrowing, lambda step: step.op == "sum" or (_carries(step) and step.dtype in HALF)))
+        if len(uses) != 1 or uses[0][0].op == "logsumexp" or not (average := statistic(uses[0][0])):
             return None
-        region += [*divisions[0][1], divisions[0][0]]
+        region += [*uses[0][1], *average, *(x for step in uses[0][1] if step.op == "stack" for x in _carried(step))]
     problem = f"float32 values are rounded to {narrowing.dtype} only to be averaged"
-    return Defect(narrowing, problem, Repair("they are averaged first", lambda: widen(region)), [average])
-
-
-def _statistic(value: Value) -> list[Value]:
-    """The nodes that compute `value`, if it is a mean, a sum over a count or a logsumexp."""
-    if value.op in ("mean", "logsumexp") and value.is_float:
-        return [value, value.operand] if value.spelling == "getitem" else [value]
-    match = _SUM_OVER_COUNT.match(value) if value.op in ("div", "mul", "sum") else None
-    match = match or (_LOG_SUM_EXP.match(value) if value.op in ("log", "add") else None)
-    if match is None or not match["sum"].is_float:
-        return []
-    terms = [term for term in match["sum"].operands if term.op == "mul" and len(term.users) == 1]
-    count = trail(match["count"], _keeps_count) if "count" in match else []
-    counted = count if count and (count[0].op == "sum" or not count[0].is_float) else []
-    return [*match.inner, *terms, *(step for step in counted if step.is_float)]
-
-
-def _carried(value: Value) -> list[Value]:
-    """`value`, and the values upstream that it only rearranges, retypes or negates."""
-    steps = [value]
-    for step in steps:
-        if _carries(step) and len(steps) < 32:
-            steps += step.operands if step.op in ("stack", "cat") else [step.operand]
-    return [step for step in steps if step.op != "number"]
+    return Defect(narrowing, problem, Repair("they are averaged first", lambda: widen(region)), region)
 
 
 def _carries(value: Value) -> bool:
-    return rearranges(value) or value.op in ("neg", "stack", "cat")
+    return bool(_cargo(value))
 
 
-def _keeps_count(value: Value) -> bool:
-    return value.op in ("view", "cast", "clamp") or (value.op == "add" and estimate(value.operands[1]) is not None)
+def _cargo(value: Value) -> list[Value]:
+    """The operands that `value` only rearranges, retypes, negates or masks."""
+    if rearranges(value) or value.op in ("neg", "nan_to_num"):
+        return [value.operand]
+    if value.op in ("stack", "cat"):
+        return value.operands
+    candidates = value.operands[value.op == "where" :] if value.op in ("where", "mul") else []
+    data = [x for x in candidates if literal(x) not in (0, -1) and not looks_like_mask(x)]
+    return data if len(data) == 1 else []
 
 
-def _subtracts(value: Value) -> bool:
+def _carried(value: Value) -> list[Value]:
+    """`value`, and the values upstream whose elements it carries."""
+    steps = [value]
+    for step in steps:
+        steps += _cargo(step) if len(steps) < _MAX_STEPS else []
+    return steps
+
+
+def _is_ours(path: list[Value], steps: list[Value]) -> bool:
+    """False for a path that takes another part, such as the variance, out of a stack of statistics."""
+    stacks = [step for step in steps if step.op in ("stack", "cat")]
+    if all(any(map(statistic, _carried(part))) for stack in stacks for part in stack.operands):
+        return True
+    picks = [step for step in path if step.spelling in ("slice", "select", "getitem")]
+    return not picks or any(same_elements(picks[0], step) for step in steps)
+
+
+def _subtrahend(value: Value) -> Value | None:
+    """The operand that is subtracted, if `value` is a difference in any spelling."""
     if value.op not in ("add", "sub"):
-        return False
-    negations = sum(step.op == "neg" for operand in value.operands for step in trail(operand, _carries))
-    return negations % 2 == (value.op == "add")
+        return None
+    left, right = value.operands
+    is_left_negative, is_right_negative = _is_negated(left), _is_negated(right) != (value.op == "sub")
+    return None if is_left_negative == is_right_negative else left if is_left_negative else right
+
+
+def _is_negated(value: Value) -> bool:
+    signs = [x for x in _carried(value) if x.op == "neg" or (x.op == "mul" and -1 in map(literal, x.operands))]
+    return len(signs) % 2 == 1
+
+
+def _is_taken_over(data: Value, region: list[Value]) -> bool:
+    source = origin(data, lambda step: rearranges(step) or step.op == "amax")
+    return any(origin(operand) is source for value in region for operand in value.operands)
+
+
+def _is_rounding_error(value: Value) -> bool:
+    """The low half of a hi/lo split."""
+    sources = [_carried(operand)[-1] for operand in value.operands]
+    return _subtrahend(value) is not None and same_elements(sources[0], sources[1])
 
 
 def _is_round_trip(narrowing: Value) -> bool:
-    return all(user.op == "cast" and user.frames[:1] == narrowing.frames[:1] for user in narrowing.users)
+    is_written_out = narrowing.op == "cast" and not narrowing.is_inserted
+    return is_written_out and all(x.op == "cast" and x.frames[:1] == narrowing.frames[:1] for x in narrowing.users)

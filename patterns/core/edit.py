@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from fixed_inductor.patterns.core.flow import CannotRepair
 from fixed_inductor.patterns.core.value import Number, Value, hint
 from fixed_inductor.patterns.core.vocabulary import Slot
+from fixed_inductor.patterns.core.walk import is_view, origin
 
 
 def insert(at: Value, fn: Callable[..., torch.Tensor], *args: Value) -> Value:
@@ -50,7 +51,7 @@ def substitute(old: Value, new: Value) -> Value:
     ensure_editable(old)
     flow = old.flow
     new = cast(old, new, old.dtype, old.example.device)
-    if flow.grad_scope(new.node) != flow.grad_scope(old.node) or flow.is_written(old.node):
+    if flow.grad_scope(origin(new, is_view).node) != flow.grad_scope(old.node) or flow.is_written(old.node):
         new = insert(old, torch.clone, new)
     if new.shape != old.shape:
         new = insert(old, lambda x, like: x.expand(like.shape).clone(), new, repeat(old, {}))

@@ -18,6 +18,7 @@ from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.vocabulary import spelling_of
 from fixed_inductor.patterns.core.writes import written
 
+_INSERTED = "fixed_inductor_inserted"
 _GRAD_SWITCHES = ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 _READ_NO_DATA = ("number", "size", "_assert_tensor_metadata", "empty_like", "new_empty", "rand_like", "randn_like")
 
@@ -47,7 +48,6 @@ class Flow:
     def __init__(self, graph: Graph, dialect: Dialect, unread: Collection[int] = ()) -> None:
         self.graph, self.dialect, self._unread = graph, dialect, unread
         self._values: dict[tuple[Node, int], Value] = {}
-        self._inserted: set[Node] = set()
         self._dead: set[Node] = set()
         self._changes: list[Change] = []
         self._results: set[Node] | None = None
@@ -89,7 +89,7 @@ class Flow:
         return [user for user in users if user.op not in _READ_NO_DATA and self._reads(user, value.node)]
 
     def is_inserted(self, node: Node) -> bool:
-        return node in self._inserted
+        return _INSERTED in node.meta
 
     def is_written(self, node: Node) -> bool:
         return bool(self.writers.get(self.dialect.storage(node)))
@@ -121,7 +121,7 @@ class Flow:
     def add(self, node: Node, *, by_repair: bool = True) -> None:
         """Takes note of a node that was just put in the graph."""
         if by_repair:
-            self._inserted.add(node)
+            node.meta[_INSERTED] = True
         change = self._changes[-1]
         change.added.append(node)
         change.maybe_unused.append(node)
@@ -163,6 +163,13 @@ class Flow:
         for storage in storages:
             del self.writers[storage]
         self._values.clear()
+
+    def replace_writer(self, old: Node, new: Node) -> None:
+        """Lets `new`, just before `old`, make its write and stand for its result."""
+        for writers in self.writers.values():
+            writers[:] = [new if writer is old else writer for writer in writers]
+        self.redirect(old, new)
+        self.discard(old)
 
     def commit(self) -> None:
         """Erases what the changes left unused. They can no longer be undone."""

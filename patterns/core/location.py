@@ -9,7 +9,9 @@ import torch
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _IGNORE = re.compile(r"#\s*fixed-inductor:\s*ignore\[([^\]]*)\]")
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PATTERNS = os.path.dirname(os.path.dirname(__file__))
+_LOWERING = os.path.join(os.path.dirname(_PATTERNS), "lowering")
+_INTERNAL = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PATTERNS, _LOWERING))
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Location:
 
     @property
     def text(self) -> str:
+        linecache.checkcache(self.filename)
         return linecache.getline(self.filename, self.lineno).strip()
 
     @property
@@ -33,6 +36,6 @@ class Location:
 
 
 def user_frames(stack_trace: str | None) -> list[Location]:
-    """The frames of an FX stack trace, innermost first, without torch's own unless there are no others."""
+    """The frames of an FX stack trace, innermost first, without torch's and ours unless there are no others."""
     frames = [Location(name, int(line)) for name, line in reversed(_FRAME.findall(stack_trace or ""))]
-    return [frame for frame in frames if not frame.filename.startswith(_TORCH)] or frames or [Location()]
+    return [frame for frame in frames if not frame.filename.startswith(_INTERNAL)] or frames or [Location()]

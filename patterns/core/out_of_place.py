@@ -1,4 +1,4 @@
-"""Respells in-place arithmetic on temporaries, such as `y += delta`, as the out-of-place ops that rules match."""
+"""Respells in-place arithmetic, such as `y += delta`, as the out-of-place ops that rules match."""
 
 import operator
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch.fx import Node
 from fixed_inductor.patterns.core.edit import cast
 from fixed_inductor.patterns.core.flow import Flow
 from fixed_inductor.patterns.core.value import hint
-from fixed_inductor.patterns.core.vocabulary import spelling_of
+from fixed_inductor.patterns.core.vocabulary import op_of, spelling_of
 from fixed_inductor.patterns.core.writes import AUGMENTED
 
 _PURE = (
@@ -22,9 +22,15 @@ _DETACHES = ("detach", "data", "_get_data_attr")
 
 
 def respell_writes(flow: Flow) -> None:
-    """Respells all the writes to a temporary, or none of them. Call it inside `flow.edit()`."""
-    if not flow.writers:
-        return
+    """Call it inside `flow.edit()`."""
+    if flow.writers:
+        _respell_temporaries(flow)
+        for writer in sorted({writer for writers in flow.writers.values() for writer in writers}):
+            _split_off_copy(flow, writer)
+
+
+def _respell_temporaries(flow: Flow) -> None:
+    """Respells all the writes to a temporary, or none of them."""
     aliases: dict[Hashable, list[Node]] = defaultdict(list)
     for node in flow.graph.nodes:
         aliases[flow.dialect.storage(node)].append(node)
@@ -41,12 +47,32 @@ def respell_writes(flow: Flow) -> None:
     flow.forget_writes(respelled)
     latest: dict[Node, Node] = {}
     for writer in writers:
-        result = _respell(flow, writer)
+        old = flow.value(writer)
+        result = cast(old, flow.value(_respell(flow, writer, _pure_target(writer), writer.kwargs)), old.dtype).node
         for name in same_tensor[writer]:
             current = latest.get(name, name)
             flow.redirect(current, result, [user for user in current.users if user > writer])
             latest[name] = result
         flow.discard(writer)
+
+
+def _split_off_copy(flow: Flow, writer: Node) -> None:
+    """A write that must stay becomes arithmetic and a `copy_`, provided that its gradient needs no overwritten data."""
+    out, target = writer.kwargs.get("out"), _pure_target(writer)
+    if flow.dialect.disguise(writer) is not None or hasattr(writer.target, "_schema"):
+        return
+    if isinstance(out, Node) and op_of(spelling_of(writer.target)) in _PURE.split():
+        result = _respell(flow, writer, writer.target, {k: v for k, v in writer.kwargs.items() if k != "out"})
+    elif target is not None and op_of(spelling_of(target)) == "sub" and flow.value(writer).is_float:
+        out, result = writer.args[0], _respell(flow, writer, target, writer.kwargs)
+    else:
+        return
+    if flow.value(result).shape == flow.value(writer).shape:
+        with flow.graph.inserting_before(writer):
+            copy = flow.graph.call_method("copy_", (out, result))
+        flow.add(copy, by_repair=False)
+        flow.dialect.annotate(copy, flow.dialect.example(writer), like=writer)
+        flow.replace_writer(writer, copy)
 
 
 def has_pure_spelling(node: Node) -> bool:
@@ -94,10 +120,9 @@ def _is_private(flow: Flow, writer: Node, aliases: list[Node]) -> bool:
         trial.args, trial.kwargs = (), {}
 
 
-def _respell(flow: Flow, writer: Node) -> Node:
+def _respell(flow: Flow, writer: Node, target: Any, kwargs: dict[str, Any]) -> Node:
     with flow.graph.inserting_before(writer):
-        node = flow.graph.create_node(writer.op, _pure_target(writer), writer.args, writer.kwargs)
+        node = flow.graph.create_node(writer.op, target, writer.args, kwargs)
     flow.add(node, by_repair=False)
     flow.dialect.annotate(node, flow.dialect.evaluate(node), like=writer)
-    old = flow.value(writer)
-    return cast(old, flow.value(node), old.dtype).node
+    return node

@@ -16,6 +16,8 @@ from torch.fx import Node
 #: Where an operand sits in a node: a position or a keyword, then an index if the argument is a list.
 Slot = tuple[int | str, ...]
 
+AVERAGE_POOLS = tuple(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3))
+
 _SPELLINGS = {
     "abs": "absolute",
     "add": "radd",
@@ -26,8 +28,9 @@ _SPELLINGS = {
     "cast": "to type type_as float double half bfloat16 long int short char byte bool cpu cuda _to_copy"
     " convert_element_type",
     "cat": "concat concatenate vstack hstack row_stack",
-    "clamp": "clip clamp_min clamp_max relu",
+    "clamp": "clip clamp_min clamp_max relu relu6 hardtanh",
     "div": "truediv true_divide divide rtruediv rdiv",
+    "floordiv": "floor_divide",
     "full": "full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor tensor new_tensor",
     "gather": "embedding index_select index take take_along_dim",
     "log_softmax": "_log_softmax",
@@ -60,11 +63,12 @@ _OPS = {spelling: op for op, spellings in _SPELLINGS.items() for spelling in spe
 # Parameters in call order. Operands carry their position in the op's own order; the others are options.
 _BINARY = "input:0 other:1"
 _SIGNATURES = {
-    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "matmul", "remainder", "and"), _BINARY),
+    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "matmul", "remainder", "xlogy"), _BINARY),
+    **dict.fromkeys(("floordiv", "rshift", "and", "or", "xor"), _BINARY),
     **dict.fromkeys(("rsub", "rtruediv", "rdiv", "rpow", "rmatmul"), "input:1 other:0"),
     **dict.fromkeys(("sum", "mean", "amax", "amin", "logsumexp"), "input:0 dim keepdim"),
-    **dict.fromkeys(("softmax", "log_softmax"), "input:0 dim"),
-    **dict.fromkeys(("view", "cast", "bitcast", "square", "relu"), "input:0"),
+    **dict.fromkeys(("softmax", "softmin", "log_softmax", "cumsum"), "input:0 dim"),
+    **dict.fromkeys(("view", "cast", "bitcast", "square", "relu", "relu6"), "input:0"),
     **dict.fromkeys(("cat", "stack"), "tensors:0 dim"),
     **dict.fromkeys(("gather", "index_select"), "input:0 dim index:1"),
     **dict.fromkeys(("index", "take", "take_along_dim"), "input:0 indices:1"),
@@ -79,17 +83,25 @@ _SIGNATURES = {
     "embedding": "input:1 weight:0 padding_idx max_norm norm_type scale_grad_by_freq sparse",
     "full": "size fill_value:0",
     "full_like": "input fill_value:0",
+    "linspace": "start:0 end:1 steps",
     "linear": "input:0 weight:1 bias:2",
     "logit": "input:0 eps",
+    "hardtanh": "input:0 min_val:1 max_val:2",
+    "interpolate": "input:0 size scale_factor mode",
+    "layer_norm": "input:0 normalized_shape weight:1 bias:2",
     "masked_fill": "input:2 mask:0 value:1",
     "new_full": "input size fill_value:0",
     "new_tensor": "input data:0",
     "norm": "input:0 p dim keepdim",
     "normalize": "input:0 p dim eps",
+    "pad": "input:0 pad mode value:1",
+    "polar": "abs:0 angle:1",
     "pow": "input:0 exponent:1",
+    "rms_norm": "input:0 normalized_shape weight:1",
     "scalar_tensor": "s:0",
     "tensor": "data:0",
     "Tensor.where": "input:1 condition:0 other:2",
+    "threshold": "input:0 threshold value:1",
     "where": "condition:0 input:1 other:2",
     "_scaled_mm": "input:0 mat2:1 scale_a:2 scale_b:3 bias:4 scale_result out_dtype use_fast_accum",
     "_scaled_mm_v2": "input:0 mat2:1 scale_a:2 recipe_a swizzle_a scale_b:3 recipe_b swizzle_b bias:4 out_dtype"
@@ -102,7 +114,10 @@ _IMPLIED: dict[str, dict[int, float]] = {
     **{name: {0: 0.0} for name in ("zeros", "zeros_like", "new_zeros")},
     **{name: {0: 1.0} for name in ("ones", "ones_like", "new_ones")},
     "clamp": {1: -math.inf, 2: math.inf},
+    "hardtanh": {1: -1.0, 2: 1.0},
+    "pad": {1: 0.0},
     "relu": {1: 0.0, 2: math.inf},
+    "relu6": {1: 0.0, 2: 6.0},
     "square": {1: 2},
 }
 # What each element of a tuple result is. Any other element of a view's result is a view.
@@ -112,6 +127,8 @@ _ELEMENTS = {
     "aminmax": ("amin", "amax"),
     "var_mean": ("var", "mean"),
     "std_mean": ("std", "mean"),
+    "topk": ("view", "argsort"),
+    "sort": ("view", "argsort"),
 }
 _KNOWN_MODULES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 
@@ -166,7 +183,8 @@ def describe(node: Node, example: Callable[[Node], Any]) -> Call:
     elif node.kwargs.get("rounding_mode") is not None:
         op = "floordiv"
     elif node.kwargs.get("alpha", 1) != 1:
-        op = {("add", -1): "sub", ("sub", -1): "add"}.get((op, node.kwargs["alpha"]), f"scaled_{op}")
+        opposite = {"add": "sub", "sub": "add"}.get(op) if node.kwargs["alpha"] == -1 else None
+        op = opposite or f"scaled_{op}"
 
     prefix = "Tensor" if node.op == "call_method" else "torch" if _is_python_function(node.target) else "aten"
     signature = next((_SIGNATURES[key] for key in (f"{prefix}.{spelling}", spelling, op) if key in _SIGNATURES), None)
@@ -188,7 +206,7 @@ def _bind(node: Node, op: str, spelling: str, signature: str) -> Call:
     implied = _IMPLIED.get(spelling, _IMPLIED.get(op, {}))
     operands: dict[int, list[tuple[Any, Slot | None]]] = {at: [(value, None)] for at, value in implied.items()}
     options = {name: node.kwargs[key] for name, key in keywords.items()}
-    positions = {}
+    positions: dict[str, int] = {}
     for index, parameter in enumerate(signature.split()):
         name, _, position = parameter.partition(":")
         if name == "*":

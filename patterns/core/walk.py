@@ -1,14 +1,17 @@
 """Looks through the nodes that only move or retype data."""
 
+import math
 from collections.abc import Callable, Iterator
 
+import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from fixed_inductor.patterns.core.value import Value
 
 Through = Callable[[Value], bool]
 
-_REPEATABLE = ("add", "sub", "mul", "div", "neg", "exp", "sigmoid", "softmax", "log_softmax", "view", "amax")
+_REPEATABLE = ("add", "sub", "mul", "div", "neg", "abs", "exp", "sigmoid", "softmax", "log_softmax", "view", "amax")
 
 
 def is_view(value: Value) -> bool:
@@ -38,17 +41,26 @@ def origin(value: Value, through: Through = is_transparent) -> Value:
     return trail(value, through)[0]
 
 
-def readers(value: Value, through: Through = is_transparent) -> Iterator[tuple[Value, list[Value]]]:
-    """Each value that does something with the data, and the trail from `value` to the operand that it reads."""
+def readers(value: Value, through: Through = is_transparent, limit: int = 64) -> Iterator[tuple[Value, list[Value]]]:
+    """Each value that does something with the data, and the trail from `value` to the operand that it reads.
+
+    Whatever reads the end of a trail that is `limit` long counts as doing something.
+    """
     pending, seen = [[value]], {value}
     while pending:
         steps = pending.pop()
         for user in steps[-1].users:
-            if not through(user):
+            if len(steps) >= limit or not through(user):
                 yield user, steps
             elif user not in seen:
                 seen.add(user)
                 pending.append([*steps, user])
+
+
+def is_mask(value: Value) -> bool:
+    """Whether the value is a boolean or one-hot tensor, or a cast of one."""
+    source = origin(value, lambda step: step.op in ("view", "cast") and step.dtype != torch.bool)
+    return source.dtype == torch.bool or source.op == "one_hot"
 
 
 def keeps_elements(value: Value) -> bool:
@@ -63,9 +75,12 @@ def same_elements(a: Value, b: Value, depth: int = 3) -> bool:
         return a is b or (isinstance(a.example, int | float) and a.example == b.example)
     if not depth or a.op not in _REPEATABLE or (a.op, a.spelling) != (b.op, b.spelling):
         return False
-    settings = [[x for x in (*v.node.args, *v.node.kwargs.values()) if not isinstance(x, Node)] for v in (a, b)]
     pairs = zip(a.operands, b.operands, strict=False)
-    return settings[0] == settings[1] and a.shape == b.shape and all(same_elements(*pair, depth - 1) for pair in pairs)
+    return _settings(a) == _settings(b) and a.shape == b.shape and all(same_elements(*x, depth - 1) for x in pairs)
+
+
+def _settings(value: Value) -> list[object]:
+    return [x for x in tree_leaves((value.node.args, value.node.kwargs)) if not isinstance(x, Node)]
 
 
 def share_data(a: Value, b: Value, limit: int = 24) -> bool:
@@ -73,18 +88,23 @@ def share_data(a: Value, b: Value, limit: int = 24) -> bool:
     return not {value for value in a.ancestors(limit) if value.is_float}.isdisjoint(b.ancestors(limit))
 
 
+def is_screened(reader: Value, value: Value) -> bool:
+    """Whether `reader` is a `where` that tests the data behind `value`, and so drops its singular elements."""
+    return reader.op == "where" and share_data(reader.operand, value, 8)
+
+
 def is_probed(value: Value) -> bool:
     """Whether code downstream looks for infinities or NaNs, and so expects them."""
-    return any(
-        user.op in _PROBES or user.spelling in _PROBES or (user.op in ("ne", "eq") and _compares_with_itself(user))
-        for user in value.descendants(32)
-    )
+    return any(x.op in _PROBES or x.spelling in _PROBES or _is_range_test(x) for x in value.descendants(32))
 
 
 _PROBES = {"isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "nan_to_num_", "fmax", "fmin"}
 _PROBES |= {"nanmean", "nansum", "nanmedian", "nanquantile", "_amp_foreach_non_finite_check_and_unscale_"}
+_EXTREMES = (math.inf, -math.inf, torch.finfo(torch.float16).max)
 
 
-def _compares_with_itself(comparison: Value) -> bool:
-    arguments = comparison.node.args
-    return arguments[0] is arguments[-1] or arguments[-1] in (float("inf"), float("-inf"))
+def _is_range_test(value: Value) -> bool:
+    arguments = value.node.args
+    if value.op not in ("eq", "ne", "lt", "le", "gt", "ge") or len(arguments) != 2:
+        return False
+    return arguments[0] is arguments[1] or arguments[1] in _EXTREMES

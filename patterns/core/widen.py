@@ -4,11 +4,14 @@ from collections.abc import Iterable
 
 import torch
 
-from fixed_inductor.patterns.core.edit import cast, ensure_editable, repeat, substitute
+from fixed_inductor.patterns.core.edit import cast, ensure_editable, insert, repeat, substitute
 from fixed_inductor.patterns.core.flow import CannotRepair
 from fixed_inductor.patterns.core.value import HALF, Value
+from fixed_inductor.patterns.core.vocabulary import op_of, spelling_of
 from fixed_inductor.patterns.core.walk import is_view
+from fixed_inductor.patterns.core.writes import written
 
+_FACTORIES = ("full", "arange", "linspace")
 _ROUNDS = "fixed_inductor_rounds"
 
 
@@ -18,8 +21,11 @@ def widen(region: Iterable[Value]) -> None:
     Every node keeps its place in the program, and every outside reader the dtype that it had. Regions that touch
     merge: one that reads a value rounded by another takes the fp32 value instead.
     """
+    values = {value for value in region if value.op != "number"}
+    values |= {value.operand for value in values if value.spelling == "getitem"}
+    values |= {part for value in values if isinstance(value.example, list | tuple) for part in value.users}
     widening = _Widening()
-    for value in sorted({value for value in region if value.op != "number"}, key=lambda value: value.node):
+    for value in sorted(values, key=lambda value: value.node):
         widening.add(value)
     for value, twin in widening.twins.items():
         if isinstance(value.example, torch.Tensor):
@@ -45,15 +51,19 @@ class _Widening:
         ensure_editable(value)
         if is_view(value) and value.flow.is_written(value.node):
             raise CannotRepair("a view in the region is written in place")
+        if written(value.node):
+            raise CannotRepair("the region writes its result into an existing tensor")
         self.twins[value] = self._twin(value)
 
     def _twin(self, value: Value) -> Value:
-        if value.op == "cast":
+        if op_of(spelling_of(value.node.target)) == "cast":  # Even one that is part of a decomposed op.
             dtype = torch.float32 if value.dtype in HALF else value.dtype
-            return cast(value, self._known(value.operand) or value.operand, dtype, value.example.device)
+            twin = cast(value, self._known(value.operand) or value.operand, dtype, value.example.device)
+            in_scope = value.flow.grad_scope(twin.node) == value.flow.grad_scope(value.node)
+            return twin if in_scope else insert(value, torch.clone, twin)  # Under `no_grad`, a cast also detaches.
         operands = {i: self._wide(x, value) for i, x in enumerate(value.operands) if x.dtype in HALF or x in self.twins}
-        names_dtype = value.node.kwargs.get("dtype") in HALF or (value.op in ("full", "arange") and value.dtype in HALF)
-        twin = repeat(value, operands, **({"dtype": torch.float32} if names_dtype else {}))
+        names_dtype = value.node.kwargs.get("dtype") in HALF or (value.op in _FACTORIES and value.dtype in HALF)
+        twin = repeat(value, operands, dtype=torch.float32) if names_dtype else repeat(value, operands)
         if value.op == "matmul":
             for node in value.flow.dialect.disable_autocast(twin.node):
                 value.flow.add(node)

@@ -15,12 +15,10 @@ from torch.utils._pytree import tree_leaves
 from fixed_inductor.comparison import Measurement, Verification
 from fixed_inductor.measuring import count_non_finite, median_seconds, peak_bytes, relative_error
 from fixed_inductor.passes.float64 import Float64Mode
-from fixed_inductor.passes.isolation import compiled_apart, eager_randomness
+from fixed_inductor.passes.isolation import Model, compiled_apart, eager_randomness
 from fixed_inductor.passes.reference import ReferencePipeline
 from fixed_inductor.recorder import Recorder
 from fixed_inductor.trial import Trial
-
-Model = Callable[..., Any]
 
 
 def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
@@ -30,11 +28,7 @@ def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
     the model and its inputs are left as they were. A variant that raises is a row of the result, unless all do.
     """
     trial, backend, float64 = Trial(model, args, kwargs), Recorder(), Float64Mode()
-    variants = {
-        "eager": _uncompiled(model),
-        "stock Inductor": compiled_apart(model, "inductor"),
-        "fixed-inductor": compiled_apart(model, backend),
-    }
+    variants: dict[str, Any] = {"eager": None, "stock Inductor": "inductor", "fixed-inductor": backend}
     rows, errors = [], []
     with eager_randomness():
         try:
@@ -43,7 +37,7 @@ def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
             want, reference_raised = None, _describe(error)
         for name, variant in variants.items():
             try:
-                with variant as run:
+                with compiled_apart(model, variant) as run:
                     rows.append(_measure(name, _Pass(run, trial), want))
             except Exception as error:
                 rows.append(Measurement(name, raised=_describe(error)))
@@ -78,22 +72,34 @@ class _Pass:
     @contextlib.contextmanager
     def prepared(self) -> Iterator[Callable[[], _Results]]:
         """Yields the pass, whose results are valid until the trial's state is restored on exit."""
-        with self._trial.inputs() as (args, kwargs):
+        with self._trial.inputs() as (args, kwargs), contextlib.ExitStack() as hooks:
+            reached: list[Tensor] = []
             for leaf in self._leaves:
                 leaf.grad = None
-            yield lambda: self._backward(list(_tensors(self._run(*args, **kwargs))))
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(reached.append))
 
-    def _backward(self, outputs: list[Tensor]) -> _Results:
+            def run() -> _Results:
+                outputs = list(_tensors(self._run(*args, **kwargs)))
+                if not reached:  # A training step has made its own backward pass.
+                    self._backward(outputs)
+                return _Results(outputs, [leaf.grad for leaf in self._leaves])
+
+            yield run
+
+    def _backward(self, outputs: list[Tensor]) -> None:
         if (tracked := [x for x in outputs if x.requires_grad]) and self._leaves:
             self._upstream = self._upstream or [*map(_upstream, tracked)]  # Made once, and so not measured.
             torch.autograd.backward(tracked, self._upstream, inputs=self._leaves)
-        return _Results(outputs, [leaf.grad for leaf in self._leaves])
+
+
+class _ReferenceBackend(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._pipeline = ReferencePipeline(self._pipeline.policy, self._publish)
 
 
 def _reference(model: Model, trial: Trial, float64: Float64Mode) -> _Results:
-    backend = Recorder()
-    backend._pipeline = ReferencePipeline(backend._pipeline.policy, backend._publish)
-    with compiled_apart(model, backend) as run, _Pass(run, trial).prepared() as step:
+    with compiled_apart(model, _ReferenceBackend()) as run, _Pass(run, trial).prepared() as step:
         with float64.active():
             results = step()
         return results.in_float64(float64.exact)
@@ -151,12 +157,6 @@ def _upstream(output: Tensor) -> Tensor:
     generator = torch.Generator(output.device).manual_seed(0)
     steps = torch.empty(output.shape, dtype=torch.uint8, device=output.device).random_(generator=generator)
     return (steps / 256).to(output.dtype)
-
-
-@contextlib.contextmanager
-def _uncompiled(model: Model) -> Iterator[Model]:
-    with torch.compiler.set_stance("force_eager"):
-        yield model
 
 
 def _now() -> float:

@@ -18,14 +18,19 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._inductor import config as inductor_config
 
+Model = Callable[..., Any]
+
 
 @contextlib.contextmanager
-def compiled_apart(model: Callable[..., Any], backend: str | Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """Yields `model` compiled by `backend`, which also takes over any part of it that was compiled already."""
+def compiled_apart(model: Model, backend: str | Callable[..., Any] | None) -> Iterator[Model]:
+    """Yields `model` compiled by `backend`, which also takes over any part of it that was compiled already.
+
+    With None, all of it runs eagerly. The stance "force_eager" would do that too, but breaks `torch.cond`.
+    """
     while isinstance(model, OptimizedModule):
         model = model._orig_mod
-    with _fresh_dynamo(), torch.compiler.set_stance("default", force_backend=backend):
-        yield torch.compile(model, backend=backend)
+    with _fresh_dynamo(), torch.compiler.set_stance("default", force_backend=backend or "eager"):
+        yield model if backend is None else torch.compile(model, backend=backend)
 
 
 def eager_randomness() -> contextlib.AbstractContextManager[None]:

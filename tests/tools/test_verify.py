@@ -63,6 +63,32 @@ def test_every_variant_starts_from_the_same_state_and_leaves_it():
     torch.testing.assert_close([model.state_dict(), x, torch.get_rng_state()], before, rtol=0, atol=0)
 
 
+def test_a_training_step_with_a_graph_break(no_code_generation):
+    linear = nn.Linear(8, 8, dtype=torch.bfloat16)
+    optimizer, before = torch.optim.SGD(linear.parameters(), lr=0.1), linear.weight.clone()
+
+    def step(x):
+        loss = linear(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    result = verify(step, torch.randn(4, 8, dtype=torch.bfloat16))
+    assert all(0 < row.gradient_error < 0.01 for row in result.rows), result
+    assert "No findings in the code that was analysed." in str(result) and "Not analysed (graph break)" in str(result)
+    assert torch.equal(linear.weight, before) and linear.weight.grad is None
+
+
+def test_control_flow(no_code_generation):
+    result = verify(lambda x: torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: y - 1, (x,)), torch.ones(2))
+    assert [row.output_error for row in result.rows] == [0, 0, 0], result
+
+
+def test_the_reference_has_the_repairs_of_the_joint_stage(no_code_generation):
+    result = verify(torch.vmap(lambda x: x.sigmoid().log()), torch.tensor([[-1000.0]]))
+    assert (result.rows[0].output_error, result.rows[0].non_finite) == (math.inf, 1), result
+
+
 def test_a_call_that_fails_everywhere_raises():
     with pytest.raises(TypeError, match="missing 1 required positional argument"):
         verify(lambda x, y: x + y, torch.ones(2))

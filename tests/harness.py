@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -133,3 +134,8 @@ def snapshot(fn, *inputs):
     evaluate(fn, inputs, stock, fullgraph=False)
     evaluate(fn, inputs, spy)
     return "\n".join(["# before", *stock.after, "# after", *spy.after])
+
+
+def cases(table, names="program"):
+    """Parametrizes a test by a dict's values, with its keys as ids."""
+    return pytest.mark.parametrize(names, table.values(), ids=table)

@@ -184,6 +184,10 @@ def _exp(x: float) -> float:
     return math.exp(x) if x < 700 else math.inf
 
 
+def _log(x: float) -> float:
+    return math.log(x) if x > 0 else -math.inf
+
+
 def _number(value: Value, operand: Operand) -> Bounds:
     number = hint(value.example)
     return Bounds(number, number) if isinstance(number, int | float) else Bounds()
@@ -331,6 +335,9 @@ _BOUNDS: dict[str, Callable[[Value, Operand], Bounds]] = {
     "reciprocal": lambda v, x: _inverse(x(0)),
     "pow": _power,
     "exp": _increasing(_exp),
+    "log": _increasing(_log),
+    "log2": _increasing(lambda x: _log(x) / math.log(2)),
+    "log1p": _increasing(lambda x: _log(1 + x)),
     "sqrt": _increasing(lambda x: math.sqrt(max(x, 0))),
     "round": _rounding,
     "remainder": _remainder,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fixed_inductor.patterns.core.dialect import Input
 from fixed_inductor.patterns.core.location import Location, user_frames
@@ -71,6 +72,8 @@ class Value:
     def option(self, name: str, default: Any = None) -> Any:
         """An argument that is not an operand, such as "dim"."""
         value = self.call.options.get(name)
+        if name == "dim":  # It may be a symbol, which the call has already tied to one value.
+            value = map_arg(value, lambda node: hint(self.flow.dialect.example(node)))
         return default if value is None else value
 
     def read(self, argument: Any) -> Value:

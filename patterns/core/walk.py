@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from fixed_inductor.patterns.core.value import Value
+from fixed_inductor.patterns.core.value import Value, hint
 
 Through = Callable[[Value], bool]
 
-_REPEATABLE = ("add", "sub", "mul", "div", "neg", "abs", "exp", "sigmoid", "softmax", "log_softmax", "view", "amax")
+#: Ops whose result depends on their arguments alone.
+_REPEATABLE = {"add", "sub", "mul", "div", "neg", "abs", "clamp", "exp", "sigmoid", "tanh", "gelu", "silu", "softmax"}
+_REPEATABLE |= {"log_softmax", "view", "cast", "pad", "amax", "sum", "mean", "matmul"}
 
 
 def is_view(value: Value) -> bool:
@@ -75,12 +76,15 @@ def same_elements(a: Value, b: Value, depth: int = 3) -> bool:
         return a is b or (isinstance(a.example, int | float) and a.example == b.example)
     if not depth or a.op not in _REPEATABLE or (a.op, a.spelling) != (b.op, b.spelling):
         return False
-    pairs = zip(a.operands, b.operands, strict=False)
+    if len(a.operands) != len(b.operands) or (a.op == "cast" and a.dtype != b.dtype):
+        return False
+    pairs = zip(a.operands, b.operands, strict=True)
     return _settings(a) == _settings(b) and a.shape == b.shape and all(same_elements(*x, depth - 1) for x in pairs)
 
 
 def _settings(value: Value) -> list[object]:
-    return [x for x in tree_leaves((value.node.args, value.node.kwargs)) if not isinstance(x, Node)]
+    arguments = map(value.read, tree_leaves((value.node.args, value.node.kwargs)))
+    return [hint(argument.example) for argument in arguments if argument.tensor is None]
 
 
 def share_data(a: Value, b: Value, limit: int = 24) -> bool:

@@ -75,8 +75,19 @@ class _Widening:
     def _wide(self, operand: Value, reader: Value) -> Value:
         key = (operand, reader.flow.grad_scope(reader.node))
         if key not in self._upcasts:
-            self._upcasts[key] = self._known(operand) or cast(reader, operand, torch.float32)
+            known = self._known(operand) or _earlier_upcast(operand, reader)
+            self._upcasts[key] = known or cast(reader, operand, torch.float32)
         return self._upcasts[key]
+
+
+def _earlier_upcast(operand: Value, reader: Value) -> Value | None:
+    flow = reader.flow
+    for user in operand.users:
+        is_upcast = user.op == "cast" and user.dtype == torch.float32 and user.example.device == operand.example.device
+        is_usable = user.node < reader.node and flow.grad_scope(user.node) == flow.grad_scope(reader.node)
+        if is_upcast and is_usable and user.operand is operand and not flow.is_written(user.node):
+            return user
+    return None
 
 
 def _round_for_outside_readers(value: Value, twin: Value) -> None:

@@ -1,10 +1,23 @@
+import math
+import random
+
+import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, snapshot
+from harness import assert_left_alone, assert_repaired, cases, snapshot
+from torch.utils.checkpoint import checkpoint
 
 RULE = "log-of-exp"
-MARGINS = torch.tensor([-120.0, -3.0, 0.0, 2.0], requires_grad=True)
+LOGITS = torch.tensor([[-120.0, -3, 0, 2, 130], [1, 2, 3, 4, -200]], requires_grad=True)
+MASKED_LOGITS = torch.tensor([[0, 1, -math.inf], [2, -math.inf, 1]], requires_grad=True)
+PROBABILITIES = torch.tensor([[0, 0.25, 0.75], [0.5, 0.5, 0]], requires_grad=True)
+LABELS = torch.tensor([0, 4])
+MASK = torch.tensor([True, False, False, True, True])
+
+
+def check(program, x, **settings):
+    return assert_repaired(RULE, program, x, **{"exact": program, "rtol": 1e-5, "atol": 2e-5, **settings})
 
 
 def log_sigmoid(x):
@@ -12,19 +25,146 @@ def log_sigmoid(x):
 
 
 def test_log_of_sigmoid():
-    assert_repaired(RULE, log_sigmoid, MARGINS, exact=F.logsigmoid, mended=lambda x: F.logsigmoid(x), rtol=1e-6)
+    check(log_sigmoid, LOGITS, mended=lambda x: F.logsigmoid(x))
 
 
-def test_an_epsilon_is_intent():
-    assert_left_alone(lambda x: (x.sigmoid() + 1e-6).log(), MARGINS)
+def test_log_of_a_picked_softmax():
+    check(lambda x: x.softmax(1).gather(1, LABELS[:, None]).log(), LOGITS)
+
+
+def test_entropy_of_masked_logits():
+    def entropy(x):
+        p = x.softmax(1)
+        return -(p * p.log()).sum(1)
+
+    check(entropy, MASKED_LOGITS, exact=lambda x: entropy(x.clamp(min=-600)))
+
+
+def without_a_gradient(x):
+    p = x.sigmoid()
+    with torch.no_grad():
+        weight = p.log()
+    return weight * x
+
+
+SPELLINGS = {
+    "base two": lambda x: torch.special.expit(x).log2(),
+    "views between": lambda x: x.sigmoid().t().reshape(-1)[1:].log(),
+    "sigmoid by hand": lambda x: torch.log(1 / (1 + torch.exp(-x))),
+    "sigmoid as a ratio": lambda x: torch.log((e := x.exp()) / (e + 1)),
+    "softplus": lambda x: torch.log(1 + x.exp()),
+    "log1p": lambda x: torch.log1p(torch.exp(-x)),
+    "clamped too loosely": lambda x: torch.log(1 + x.clamp(max=200).exp()),
+    "softmax": lambda x: F.softmax(x, dim=0).log(),
+    "softmin": lambda x: F.softmin(x, 1).log(),
+    "softmax by hand": lambda x: ((e := (x - x.amax(1, True)).exp()) / e.sum(1)[:, None]).log(),
+    "contrastive": lambda x: -((e := x.exp())[:, 0] / e.sum(1)).log(),
+    "one-hot": lambda x: (x.softmax(1) * F.one_hot(LABELS, 5)).sum(1).log(),
+    "a chunk": lambda x: x.softmax(1).chunk(2)[1].log(),
+    "concatenated": lambda x: torch.cat([x.softmax(1), x.sigmoid()]).log(),
+    "product": lambda x: (x.sigmoid() * x.flip(1).sigmoid()).log(),
+    "xlogy": lambda x: torch.xlogy(MASK * 0.5, x.sigmoid()),
+    "logsumexp": lambda x: x.exp().t().sum(0).log(),
+    "masked logsumexp": lambda x: (x.exp() * MASK).sum(1).log(),
+    "log of a mean": lambda x: x.exp().mean(1).log(),
+    "logcumsumexp": lambda x: x.exp().cumsum(1).log(),
+    "logaddexp": lambda x: (x.exp() + x.flip(1).exp()).log(),
+    "back from log_softmax": lambda x: x.log_softmax(1).exp().log(),
+    "no_grad": without_a_gradient,
+    "checkpointed": lambda x: checkpoint(log_sigmoid, x, use_reentrant=False),
+}
+
+
+@cases(SPELLINGS)
+def test_spellings(program):
+    check(program, LOGITS, codegen=False)
+
+
+COMPLEMENTS = {
+    "difference": lambda x: (1 - x.sigmoid()).log(),
+    "log1p": lambda x: torch.log1p(-x.sigmoid()),
+    "by hand": lambda x: torch.log(1 - 1 / (1 + torch.exp(-x))),
+}
+
+
+@cases(COMPLEMENTS)
+def test_complements(program):
+    check(program, LOGITS, exact=lambda x: F.logsigmoid(-x), codegen=False)
+
+
+ENTROPIES = {
+    "plain": lambda p, log: p * log(p),
+    "scaled": lambda p, log: -0.5 * p * (log(p) / math.log(2)),
+    "divergence": lambda p, log: p * (math.log(0.3) - log(p)),
+    "ratio": lambda p, log: p * log(p / 0.3),
+}
+
+
+@cases(ENTROPIES)
+def test_entropies(program):
+    def exact(p):
+        return torch.where(p == 0, 0, program(torch.where(p == 0, 1, p), torch.log))
+
+    check(lambda p: program(p, torch.log), PROBABILITIES, exact=exact, codegen=False)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs_match_float64(seed):
+    rng = random.Random(seed)
+    shape = [rng.randint(2, 7) for _ in range(rng.randint(2, 3))]
+    dim, dtype = rng.randrange(len(shape)), rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    positive = rng.choice(
+        [torch.sigmoid, lambda x: x.softmax(dim), lambda x: 1 + x.exp(), lambda x: x.exp().sum(dim, keepdim=True)]
+    )
+    arrange = rng.choice([lambda y: y, lambda y: y.transpose(0, 1), lambda y: y.flatten()[None]])
+    x = 100 * torch.randn(shape)
+    x.view(-1)[[0, -1]] = torch.tensor([-250.0, 250.0])
+    eps = 8 * torch.finfo(dtype).eps
+    x = x.to(dtype).requires_grad_()
+    check(lambda x: arrange(positive(x)).log(), x, rtol=eps, atol=max(eps, 1e-4), codegen=False, dynamic=bool(seed % 2))
+
+
+def filled_afterwards(x):
+    terms = x.abs() * x.abs().log()
+    terms[x == 0] = 0
+    return terms
+
+
+LOOKALIKES = {
+    "epsilon": lambda x: (x.sigmoid() + 1e-6).log(),
+    "clamped probability": lambda x: x.softmax(1).clamp(min=1e-8).log(),
+    "clamped logit": lambda x: x.clamp(-30, 30).softmax(1).log(),
+    "clamped logarithm": lambda x: (-x.sigmoid().log()).clamp(max=100),
+    "threshold": lambda x: torch.where(x > 20, x, torch.log1p(x.exp())),
+    "stable softplus": lambda x: x.relu() + torch.log1p(torch.exp(-x.abs())),
+    "stable logsumexp": lambda x: ((x - x.max(1, keepdim=True).values) / 0.1).exp().sum(1).log(),
+    "stable cross-entropy": lambda x: (top := (-x).clamp(min=0)) + ((-top).exp() + (-x - top).exp()).log(),
+    "cosines": lambda x: (F.normalize(x) @ F.normalize(x).T / 0.07).exp().sum(1).log(),
+    "positive parameter": lambda x: x.exp().log(),
+    "far from zero": lambda x: torch.log1p(x.sigmoid()),
+    "probed": lambda x: x.sigmoid().log().isinf(),
+    "entropy with an epsilon": lambda x: (p := x.abs() + 1e-9) * p.log(),
+    "screened entropy": lambda x: torch.where(x > 0, x * x.log(), 0),
+    "entropy filled afterwards": filled_afterwards,
+    "x times exp(x)": lambda x: x * x.exp(),
+    "softmaxes along two dimensions": lambda x: x.softmax(1) * x.log_softmax(0),
+}
+
+
+@cases(LOOKALIKES)
+def test_lookalikes(program):
+    assert_left_alone(program, LOGITS.detach())
 
 
 def test_snapshot():
-    assert_expected_inline(snapshot(log_sigmoid, MARGINS), """\
+    assert_expected_inline(
+        snapshot(log_sigmoid, LOGITS),
+        """\
 # before
-%0: f32[4] = sigmoid(x)
-%1: f32[4] = log(%0)
+%0: f32[2, 5] = sigmoid(x)
+%1: f32[2, 5] = log(%0)
 return %1
 # after
-%0: f32[4] = log_sigmoid(x)
-return %0""")
+%0: f32[2, 5] = log_sigmoid(x)
+return %0""",
+    )

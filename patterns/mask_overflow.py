@@ -14,7 +14,7 @@ from fixed_inductor.patterns.core.walk import is_probed, origin, readers
 
 _MASKING = 1e4  # Anything larger than this is a mask, and not a score.
 _ARITHMETIC = ("add", "sub", "neg", "mul", "div", "clamp", "maximum")
-_KEEP = ("view", "cast", "gather", "triu", "tril", "full", "dropout", "pad", "addmm", "baddbmm")
+_KEEP = ("view", "cast", "gather", "triu", "triu_", "tril", "tril_", "full", "dropout", "pad", "addmm", "baddbmm")
 _FILLS = ("setitem", "masked_fill_", "fill_", "index_fill", "index_fill_", "copy_", "scatter", "scatter_")
 
 
@@ -25,7 +25,7 @@ class MaskOverflow(Rule):
     in bf16, and so is any minimum that is added to itself or scaled up. The row becomes NaN.
 
     ```python
-    scores = scores + causal_mask + padding_mask  # Each holds finfo(dtype).min.
+    scores = scores + padding_mask + segment_mask  # Each holds finfo(dtype).min.
     return scores.softmax(-1)
     ```
 
@@ -33,7 +33,8 @@ class MaskOverflow(Rule):
     by its values in the call that is compiled.
 
     **Left alone.** A literal -inf, which says that fully masked rows cannot occur or are handled; a sum that is
-    clamped; a result that is tested for NaN, or masked again in inference.
+    clamped; the sum of a causal mask and one other in bf16 or fp32, where every row keeps a finite element; a result
+    that is tested for NaN, or masked again in inference.
     """
 
     name = "mask-overflow"
@@ -109,6 +110,9 @@ class _Masks:
             return max((self.of(x).constant for x in sources), key=abs, default=0.0), sources
         operands = value.operands
         constants = [self.of(x).constant for x in operands]
+        if value.op in ("add", "sub") and all(constants) and value.dtype != torch.float16:
+            # One minimum plus any score is finite, so only rows that both masks cover are lost.
+            constants = [0.0 if self._is_causal(x) else self.of(x).constant for x in operands]
         if value.op in ("add", "sub", "neg"):
             return compute(value.op, *constants) or 0.0, operands
         if value.op in ("clamp", "maximum"):
@@ -118,6 +122,27 @@ class _Masks:
         index = 1 if value.op == "mul" and not constants[0] else 0
         gain = _gain(operands[1 - index]) if constants[index] else 0
         return (compute(value.op, constants[index], gain) or 0.0, [operands[index]]) if gain else (0.0, [])
+
+    def _is_causal(self, value: Value) -> bool:
+        """Whether the only mask in `value` is a triangle, which spares an element of every row."""
+        value = origin(value)
+        masked = [x for x in value.operands if self.of(x).constant and estimate(x) is None]
+        if value.op in ("add", "sub", "div") or (value.op == "where" and masked):
+            return value.op != "where" and len(masked) == 1 and self._is_causal(masked[0])
+        pattern = list((value.operand if value.op == "where" else value).ancestors(24))
+        leaves = [x for x in pattern if x.op in ("input", "mutated") and math.prod(x.shape) > 1]
+        return all(map(_is_triangle, leaves)) and any(x.op == "arange" or _is_triangle(x) for x in pattern)
+
+
+def _is_triangle(value: Value) -> bool:
+    if value.op in ("triu", "tril"):
+        diagonal = estimate(value.read(value.option("diagonal", (*value.node.args, 0)[1]))) or 0
+        return diagonal >= (value.op == "triu")
+    data = value.input.data if value.input is not None else None
+    if data is None or data.dim() < 2 or data.size(-1) != data.size(-2) or data.numel() < 4:
+        return False
+    is_hidden = data == data[..., :1, -1:]
+    return not is_hidden.diagonal(0, -2, -1).any() and not (~is_hidden).triu(1).any()
 
 
 def _gain(factor: Value) -> float:

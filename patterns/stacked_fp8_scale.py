@@ -3,12 +3,12 @@ from dataclasses import replace
 
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
-from fixed_inductor.patterns.core.walk import is_transparent, readers
+from fixed_inductor.patterns.core.walk import readers
 from fixed_inductor.patterns.stacking.factors import factors
 from fixed_inductor.patterns.stacking.pairing import pair, scale_values
 from fixed_inductor.patterns.stacking.products import multiply_parts
-from fixed_inductor.patterns.stacking.repairs import Use, dequantize_parts, requantize
-from fixed_inductor.patterns.stacking.stack import Monomial, SharedScale, Stack, keeps_codes
+from fixed_inductor.patterns.stacking.repairs import Use, dequantize_parts, requantize, requantize_for_all_readers
+from fixed_inductor.patterns.stacking.stack import Monomial, SharedScale, Stack
 
 _STORES = ("output", "copy_", "copy", "setitem")
 _LARGE_SCALE = 8  # Codes times more than this would be values in the thousands, so such scales probably divide.
@@ -50,27 +50,34 @@ class StackedFp8Scale(Rule):
         involved = [x for use, _ in repairs for x in (use.reader, use.shared.extreme)]
         if doubt := next((use.pairing.doubt for use, _ in repairs if use.pairing.doubt), None):
             return Defect(value, problem, doubt, involved)
+        if _is_differentiated(stack, [use for use, _ in repairs]):
+            repairs = [(repairs[0][0], requantize_for_all_readers)]
 
         def repair() -> None:
             for use, apply in repairs:
                 apply(use)
 
-        is_lossless = all(apply is not requantize for _, apply in repairs)
+        is_lossless = all(apply in (dequantize_parts, multiply_parts) for _, apply in repairs)
         outcome = "each part keeps its own scale" if is_lossless else "the parts are requantized to the largest scale"
         return Defect(value, problem, Repair(outcome, repair), involved)
 
 
 def _repairs(stack: Stack) -> Iterator[tuple[Use, Callable[[Use], None]]]:
     """Each use of the codes under a shared scale, and how to repair it."""
-    for reader, path in readers(
-        stack.value, lambda x: keeps_codes(x) or (is_transparent(x) and x.dtype == stack.dtype)
-    ):
+    for reader, path in stack.readers():
         is_widened = path[-1].is_float and path[-1].dtype not in FP8
         if is_widened or reader.op in ("scaled_mm", "mul", "div"):
             if use := _scaled(stack, path, reader):
                 yield use, multiply_parts if reader.op == "scaled_mm" else dequantize_parts
         elif reader.op not in ("cat", "stack") and (use := _handed_on(stack, path, reader)):
             yield use, requantize
+
+
+def _is_differentiated(stack: Stack, uses: list[Use]) -> bool:
+    """Whether autograd has already derived a gradient from these uses, and the codes have no others."""
+    others = {reader for reader, _ in stack.readers()} - {use.reader for use in uses}
+    is_late = any(use.reader.flow.dialect.obstacle(use.reader.node) for use in uses)
+    return is_late and all(use.is_coarsest for use in uses) and all(reader.op == "gradient" for reader in others)
 
 
 def _scaled(stack: Stack, path: list[Value], reader: Value) -> Use | None:
@@ -112,7 +119,8 @@ def _handed_on(stack: Stack, path: list[Value], reader: Value) -> Use | None:
                 pairing = replace(pairing, doubt="it is not clear whether the scales multiply or divide")
             power = pairing.power or (1 if shared.is_largest else -1)
             uses[shared.extreme] = Use(stack, path, reader, shared, power, pairing)
-    best = [use for use in uses.values() if use.pairing.is_certain and not use.pairing.doubt] or list(uses.values())
+    certainty = max((use.pairing.certainty for use in uses.values()), default=0)
+    best = [use for use in uses.values() if use.pairing.certainty == certainty]
     if len(best) > 1:
         doubt = "it is not clear which of the returned scales goes with these codes"
         return replace(best[0], pairing=replace(best[0].pairing, doubt=doubt))

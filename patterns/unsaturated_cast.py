@@ -7,10 +7,11 @@ from fixed_inductor.patterns.core.edit import insert, set_operand
 from fixed_inductor.patterns.core.numbers import Bounds, bounds, estimate, limits, literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
-from fixed_inductor.patterns.core.walk import is_mask, is_probed, is_view, origin, readers, rearranges
+from fixed_inductor.patterns.core.walk import is_mask, is_probed, is_view, origin, readers, rearranges, trail
 from fixed_inductor.patterns.stacking.factors import factors, numel
 
 _NARROW = (*FP8, torch.int8, torch.uint8)
+_SCALINGS = ("div", "floordiv", "floor_divide", "ldexp", "addcmul", "addcdiv")
 _EXTREMES = ("amax", "amin", "aminmax", "maximum", "minimum", "norm", "topk", "sort", "max_pool1d", "max_pool2d")
 _MIXERS = ("matmul", "scaled_mm", "addmm", "attention", "conv1d", "conv2d", "conv3d")
 _MODULAR = ("and", "or", "xor", "lshift", "rshift", "remainder")
@@ -63,14 +64,19 @@ def _scaling(value: Value, depth: int = 4) -> Value | None:
     """The multiplication or division that `value` comes from, by way of rounding, an offset or a clamp."""
     value = origin(value, lambda step: _keeps_size(step) or (step.op == "clamp" and not _has_unknown_limit(step)))
     is_product = value.op == "mul" and value.is_float and not any(map(is_mask, value.operands))
-    if value.op == "div" or (is_product and any(_is_scale(x, value) for x in value.operands)):
+    if (value.op in _SCALINGS and value.is_float) or (is_product and any(_is_scale(x, value) for x in value.operands)):
         return value
     operands = value.operands if depth and value.op in ("add", "sub", "mul", "cat", "stack") else []
     return next(filter(None, (_scaling(operand, depth - 1) for operand in operands)), None)
 
 
 def _is_scale(factor: Value, product: Value) -> bool:
-    return numel(origin(factor, rearranges)) < max(numel(product), 2) or numel(factor) < numel(product)
+    """A scale is a constant, is broadcast, or is passed in and positive. The product of two activations has none."""
+    source = origin(factor, lambda step: rearranges(step) or step.op == "reciprocal")
+    if min(numel(source), numel(factor)) < max(numel(product), 2) or literal(source) is not None:
+        return True
+    data = source.input.data if source.input is not None else None
+    return data is not None and bool((data.float() > 0).all())
 
 
 def _has_unknown_limit(value: Value) -> bool:
@@ -86,39 +92,36 @@ def _fits(reach: Bounds, dtype: torch.dtype) -> bool:
 
 def _is_bounded(source: Value, scaling: Value, dtype: torch.dtype) -> bool:
     """Whether the program has kept the value in range by means that intervals do not show."""
-    last = origin(source, _keeps_size)
+    last, terms = origin(source, _keeps_size), list(factors(scaling))
     if last.op == "clamp" and not dtype.is_floating_point and bounds(last).high - bounds(last).low < 256:
         return True  # One 8-bit type is stored in the other.
-    terms = list(factors(scaling))
     if any(_has_unknown_limit(term) for term, _ in terms):
         return True
-    variables = [(term, power) for term, power in terms if not estimate(term)]
-    gain = abs(math.prod(number**power for term, power in terms if (number := estimate(term))))
-    if (
-        len(variables) == 1
-        and variables[0][1] > 0
-        and any(literal(term) is None and estimate(term) for term, _ in terms)
-    ):
-        if _fits(Bounds(*(end * gain for end in bounds(variables[0][0]))), dtype):
-            return True  # Under the scales that are passed in.
+
+    # Scalar inputs count as their values in this call.
+    gain = math.prod(number**power for term, power in terms if (number := estimate(term)))
+    data = [term for term, power in terms if power > 0 and not estimate(term)]
+    divisors = [term for term, power in terms if power < 0 and not estimate(term)]
     extreme = _own_extreme(source)
-    is_plain = last is scaling and sorted(power for _, power in variables) == [-1, 1]
-    if is_plain and any(power < 0 and _unguarded(term) is extreme for term, power in variables):
-        return _fits(Bounds(0, gain), dtype)
+    if last is scaling and len(data) == 1:
+        if not divisors and _fits(Bounds(*sorted(end * gain for end in bounds(data[0]))), dtype):
+            return True
+        steps = trail(divisors[0], lambda step: rearranges(step) or step.op == "clamp") if len(divisors) == 1 else []
+        if steps and steps[0] is extreme:  # The quotient is at most 1, unless the maximum is capped.
+            is_capped = any(step.op == "clamp" and bounds(step).high < limits(torch.float16).high for step in steps)
+            return _fits(Bounds(0, abs(gain)), dtype) and not is_capped
     return extreme is not None
-
-
-def _unguarded(scale: Value) -> Value:
-    return origin(scale, lambda step: rearranges(step) or step.op == "clamp")
 
 
 def _own_extreme(source: Value) -> Value | None:
     """A maximum or a norm that `source` is computed from, together with the data that it was taken of."""
-    nearby = _upstream(source, lambda x: x.op not in (*_EXTREMES, *_MIXERS))
+    nearby = _upstream(source, lambda x: x.op not in (*_EXTREMES, *_MIXERS) and x.dtype not in _NARROW)
+    seen = set(nearby)
     for extreme in (x for x in nearby if x.op in _EXTREMES):
         measured = _upstream(extreme, lambda x: x.op not in _MIXERS)[1:]
-        if any(x in nearby and x.tensor is not None and literal(x) is None for x in measured):
+        if any(x in seen and literal(x) is None for x in measured):
             return extreme
+        seen.update(measured if extreme.op in ("amax", "norm") else ())  # The maximum of a block, over that of all.
     return None
 
 

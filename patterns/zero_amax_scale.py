@@ -12,7 +12,9 @@ from fixed_inductor.patterns.stacking.factors import factors
 
 _X = Var("x")
 _TOP, _BOTTOM = Op("amax", _X), Op("amin")
-_ABS_MAX = Op("amax", Op("abs", _X)) | Op("maximum", _TOP | Op("abs", _TOP), -_BOTTOM | Op("abs", _BOTTOM))
+_TOP |= Op("abs", _TOP) | Op(("clamp", "maximum"), _TOP, 0)
+_BOTTOM |= Op("clamp", _BOTTOM, Var(), 0) | Op("minimum", _BOTTOM, 0)
+_ABS_MAX = Op("amax", Op("abs", _X)) | Op("maximum", _TOP, -_BOTTOM | Op("abs", _BOTTOM))
 _EXPONENT = Op("round", Op("log2", _X))
 _EXPONENT |= _EXPONENT + Var() | _EXPONENT - Var()
 _POWER_OF_TWO = Op("exp2", _EXPONENT) | Op("pow", 2, _EXPONENT)
@@ -50,7 +52,8 @@ class ZeroAmaxScale(Rule):
         if not (measured := _measured(scale, steps)):
             return None
         dividends = [x for x, power in factors(value.operand) if power > 0 and estimate(x) is None] if index else []
-        if dividends and not any(_is_among(dividend, measured) for dividend in dividends):
+        later = [x for reader, _ in readers(value) if reader.op == "mul" for x in reader.operands]
+        if dividends and not any(_is_among(factor, measured) for factor in (*dividends, *later)):
             return None
         if is_probed(value) or _is_masked(value, steps, measured) or (not dividends and _is_limited(value)):
             return None
@@ -88,7 +91,7 @@ def _zero_with(value: Value) -> list[Value]:
     if value.op in ("copy_", "copy"):
         return value.operands[1:]
     has_no_floor = value.op == "clamp" and (floor := literal(value.operands[1])) is not None and floor <= 0
-    return [value.operand] if rearranges(value) or has_no_floor or value.op in ("div", "amax", "sqrt") else []
+    return [value.operand] if rearranges(value) or has_no_floor or value.op in ("div", "amax", "abs", "sqrt") else []
 
 
 def _is_among(value: Value, measured: list[Value], depth: int = 2) -> bool:
@@ -102,7 +105,9 @@ def _is_among(value: Value, measured: list[Value], depth: int = 2) -> bool:
 
 
 def _is_masked(quotient: Value, steps: list[Value], measured: list[Value]) -> bool:
-    """Whether a later select tests the scale, or looks for zeros in the data."""
+    """Whether the quotient is only masked, or a later select tests the scale or looks for zeros in the data."""
+    if all(use.op == "where" and any(literal(x) is not None for x in use.operands) for use, _ in readers(quotient)):
+        return True
 
     def is_test(value: Value) -> bool:
         if value.op in ("eq", "ne", "any", "count_nonzero") and _is_among(value.operand, measured):

@@ -8,6 +8,7 @@ from fixed_inductor.patterns.core.walk import keeps_elements, origin, readers, r
 from fixed_inductor.patterns.stacking.factors import numel
 
 _BYTES = (torch.uint8, torch.int8)
+_KEEP = ("view", "cast", "cat", "stack", "neg", "sum")
 _SCALINGS = ("mul", "div", "matmul", "addcmul", "addmm", "conv1d", "conv2d", "conv3d", "ldexp")
 _MODULAR = ("and", "or", "xor", "lshift", "rshift", "remainder", "bitcast")
 
@@ -92,9 +93,9 @@ def _moves_bytes(value: Value) -> bool:
 
 
 def _keeps_numbers(value: Value) -> bool:
-    is_move = value.op in ("view", "cast", "cat", "stack")
+    is_lookup = value.op == "gather" and origin(value.operand, lambda step: step.op in _KEEP).dtype in _BYTES
     is_exact_product = value.op in ("mul", "matmul", "_int_mm") and value.is_integer
-    return (is_move or is_exact_product) and value.dtype not in (*_BYTES, torch.bool)
+    return (value.op in _KEEP or is_lookup or is_exact_product) and value.dtype not in (*_BYTES, torch.bool)
 
 
 def _scalings(reader: Value) -> list[Value]:

@@ -17,8 +17,8 @@ _UNCLEAR = "it is not clear which scale belongs to which part"
 class Pairing:
     #: For each part, the position of its scale.
     order: list[int]
-    #: Whether anything but the order of the lists says so.
-    is_certain: bool = False
+    #: Infinite for provenance, the length of the owner's name for names, and 0 if only the order of the lists tells.
+    certainty: float = 0
     #: 1 if the codes are to be multiplied by the scales, -1 if divided, and None if the graph did not make them.
     power: int | None = None
     doubt: str | None = None
@@ -82,7 +82,7 @@ def _by_provenance(owners: list[list[int]]) -> Pairing:
     """One part that the graph did not make, such as a cache, gets the scale that is left over."""
     spare = [index for index in range(len(owners)) if not any(index in own for own in owners)]
     order = [index for own in owners for index in own or spare]
-    return Pairing(order, True, doubt=None if sorted(order) == list(range(len(owners))) else _UNCLEAR)
+    return Pairing(order, math.inf, doubt=None if sorted(order) == list(range(len(owners))) else _UNCLEAR)
 
 
 def _by_index(stack: Stack) -> Pairing:
@@ -95,7 +95,8 @@ def _by_name(stack: Stack, roots: list[Value]) -> Pairing:
     """`q.weight` goes with `q.scale`, and `codes[1]` with `scales[1]`: what is left of the names must agree."""
     parts, scales = _distinctive(stack.parts), _distinctive(roots)
     if parts and sorted(parts) == sorted(scales):
-        return Pairing([scales.index(name) for name in parts], True)
+        order = [scales.index(name) for name in parts]
+        return Pairing(order, _shared_length([_name(stack.parts[0]) or "", _name(roots[order[0]]) or ""]))
     doubt = "the parts and the scales have different owners" if set(parts) & set(scales) else None
     return Pairing(list(range(len(roots))), doubt=doubt)
 
@@ -114,7 +115,7 @@ def _name(value: Value) -> str | None:
     """A slice of an input is named as an element of a list would be."""
     whole = origin(value, keeps_codes)
     if whole.input is None or numel(whole) <= numel(value) or not numel(value):
-        return whole.input and whole.input.name
+        return None if whole.input is None else whole.input.name
     return f"{whole.input.name}[{hint(_last_view(value).example.storage_offset()) // numel(value)}]"
 
 
@@ -166,7 +167,7 @@ def _largest_code(part: Value, dtype: torch.dtype) -> float | None:
 def _data(value: Value) -> torch.Tensor | None:
     """The elements of an input that `value` is a view or a copy of."""
     whole, view = origin(value, keeps_codes), _last_view(value)
-    data = whole.input and whole.input.data
+    data = None if whole.input is None else whole.input.data
     if data is None or numel(view) == numel(whole):
         return data
     offset = hint(view.example.storage_offset()) - hint(whole.example.storage_offset()) + data.storage_offset()

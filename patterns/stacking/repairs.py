@@ -3,13 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fixed_inductor.lowering.requantize import cat_requantize
-from fixed_inductor.patterns.core.edit import cast, ensure_editable, insert, replay, rerun, substitute
+from fixed_inductor.patterns.core.edit import ensure_editable, insert, replay, rerun, substitute
 from fixed_inductor.patterns.core.flow import CannotRepair
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.stacking.pairing import Pairing
@@ -70,9 +70,8 @@ class Use:
     def read(self, joined: Value) -> None:
         """Makes the reader take `joined` where it took the stack."""
         old, new = self.path[-1], replay(self.path[1:], joined, at=self.reader)
-        new = (
-            cast(self.reader, new, old.dtype) if old.is_float else insert(self.reader, lambda q: q.view(old.dtype), new)
-        )
+        if new.dtype != old.dtype:
+            new = insert(self.reader, functools.partial(_like, old), new)
         old.flow.redirect(old.node, new.node, [self.reader.node])
 
 
@@ -107,6 +106,18 @@ def requantize(use: Use) -> None:
             step = rerun(codes, operator.getitem, (codes.operand.node, 1), {}, at=reader)
             new = insert(reader, functools.partial(_as_scale, scale, form.factor, form.power * use.power), step)
             reader.flow.redirect(scale.node, new.node, [reader.node])
+
+
+def requantize_for_all_readers(use: Use) -> None:
+    """The readers and their gradients stay as they are, and become right."""
+    stack = use.stack.value
+    first = replace(use, reader=min(stack.users, key=lambda user: user.node))
+    codes = first.compute(lambda parts, steps: _like(stack, cat_requantize(parts, steps, use.stack.dim)[0]))
+    stack.flow.redirect(stack.node, codes.node)
+
+
+def _like(value: Value, codes: Tensor) -> Tensor:
+    return codes.to(value.dtype) if value.is_float else codes.view(value.example.dtype)
 
 
 def _as_scale(like: Value, factor: float, power: int, step: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """FP8 codes that are joined into one tensor, and the one scale that stands for all of theirs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +40,10 @@ class Stack:
             dtypes = {_fp8_type([reader for reader, _ in readers(value, is_view) if reader.op == "bitcast"])}
         dtype = dtypes.pop()
         return None if dtype is None or dtypes else cls(value, parts, dtype, _dim(value))
+
+    def readers(self) -> Iterator[tuple[Value, list[Value]]]:
+        """What does something with the codes, and the path to it."""
+        return readers(self.value, lambda x: keeps_codes(x) or (is_transparent(x) and x.dtype == self.dtype))
 
     def pieces(self, parts: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
         """The parts as FP8 tensors, which `torch.cat` on `dim` joins."""

@@ -209,6 +209,27 @@ def test_correct_masks(name):
     assert_left_alone(lambda *inputs: CORRECT[name](*inputs).softmax(-1), *case(FP16))
 
 
+CAUSAL = {
+    "triu": lambda z, _: z + torch.full_like(z, lowest(z)).triu(1),
+    "tril": lambda z, _: z.masked_fill(torch.tril(torch.ones(8, 8)) == 0, lowest(z)),
+    "positions": lambda z, _: z + additive(z, torch.arange(8) > torch.arange(8)[:, None]),
+    "buffer": lambda z, seen: torch.where(seen[:8, :8], z, lowest(z)),
+}
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_causal_mask_spares_the_diagonal(name):
+    z, padding, _ = case(BF16, (8, 8))
+    inputs = z, padding, torch.ones(16, 16, dtype=torch.bool).tril()
+    assert_left_alone(lambda z, a, seen: (CAUSAL[name](z, seen) + additive(z, a)).softmax(-1), *inputs)
+
+    def with_two_others(z, a, seen):
+        return (CAUSAL[name](z, seen) + additive(z, a) + additive(z, a)).softmax(-1)
+
+    assert evaluate(with_two_others, inputs)[0].isnan().any()
+    assert evaluate(with_two_others, inputs, Spy(codegen=False))[0].isfinite().all()
+
+
 @pytest.mark.parametrize("handle", [lambda p, a: p.nan_to_num(), lambda p, a: p.masked_fill(a, 0)])
 def test_rows_that_are_handled_afterwards(handle):
     assert_left_alone(lambda z, a, b: handle(two_masks(z, a, b), a), *case(BF16))

@@ -293,6 +293,19 @@ def test_the_part_with_the_largest_scale_keeps_its_bits(device):
     assert ["_cat_requantize_kernel" in name for name in launches] == ([True] if device == "cuda" else [])
 
 
+def test_two_stacks_leave_with_their_own_scales():
+    def defective(k_codes, k_scales, v_codes, v_scales):
+        return *handed_on(k_codes, k_scales), *handed_on(v_codes, v_scales)
+
+    def exact(k_codes, k_scales, v_codes, v_scales):
+        return joined(k_codes, k_scales), joined(v_codes, v_scales)
+
+    def decode_both(*results):
+        return decode(*results[:2]), decode(*results[2:])
+
+    assert_repaired(RULE, defective, *three(), *three(), exact=exact, decode=decode_both, codegen=False, **REQUANTIZED)
+
+
 def test_stored_in_buffers():
     def defective(codes, scales, weight, scale):
         weight.copy_(torch.cat(codes))
@@ -522,6 +535,16 @@ def test_the_cat_of_a_tensor_subclass(reader, kind, device):
     )
     assert {(finding.rule, finding.fixed) for finding in spy.findings} == {(RULE, True)}
     assert not spy.not_analysed
+
+
+def test_gradients_flow_past_the_cat_of_a_tensor_subclass():
+    codes, scales = three()
+    parts = list(map(Float8, codes, scales))
+    x = torch.eye(8, requires_grad=True)
+    result = torch.compile(lambda x: x.mm(torch.cat(parts).t()), backend=Spy(), fullgraph=True)(x)
+    (gradient,) = torch.autograd.grad(result, x, torch.eye(8, 12))
+    torch.testing.assert_close(result.T, joined(codes, scales), **REQUANTIZED)
+    torch.testing.assert_close(gradient, joined(codes, scales)[:8], **REQUANTIZED)
 
 
 # Correct programs

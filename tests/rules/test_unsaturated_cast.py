@@ -140,9 +140,17 @@ def amax(x):
         lambda x: x * (255 / amax(x)),
         lambda x: (x @ x.new_ones(32, 32)) / (amax(x) / 127),
         lambda x: x / x.norm(dim=-1, keepdim=True) / 0.001,
+        lambda x: x / (amax(x).clamp(max=1) / 127),
         lambda x: (x * 100).round().int() + 3,
     ],
-    ids=["one too many", "the range of uint8", "of another tensor", "a norm and a static scale", "through int32"],
+    ids=[
+        "one too many",
+        "the range of uint8",
+        "of another tensor",
+        "a norm and a static scale",
+        "capped",
+        "through int32",
+    ],
 )
 def test_scales_that_do_not_bound(scaled):
     x = outliers(torch.int8)[0]
@@ -193,6 +201,7 @@ CORRECT = {
     "own maximum, smoothed": lambda x: ((y := x / x.std(0)) * 127 / amax(y)).char(),
     "shared maximum": lambda x: (x[0] / (torch.maximum(amax(x[0]), amax(x[1])) / 448)).to(E4M3),
     "maximum in a history": with_history,
+    "scales of blocks": lambda x: (amax(x) / (x.abs().max().clamp(min=1e-12) / 448)).to(E4M3),
     "MX": mx,
     "min-max": min_max,
     "min-max image": lambda x: ((x - x.min()) / (x.max() - x.min()) * 255).byte(),

@@ -6,6 +6,7 @@ scale, wherever rows begin and end. An element is `levels[code] * scale`, taken 
 
 import math
 import struct
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,15 @@ _FP4_BITS = tl.constexpr(struct.unpack("16i", struct.pack("16f", *_LEVELS["fp4"]
 _SMALLEST_NORMAL = tl.constexpr(torch.finfo(torch.float32).smallest_normal)
 
 
+class NestedStatistics(NamedTuple):
+    """How 8-bit scales decode: scale `i` is `code[byte i] * absmax[i // blocksize] + offset`, rounded at each step."""
+
+    absmax: Tensor
+    code: Tensor
+    offset: Tensor
+    blocksize: int
+
+
 def embedding_4bit(
     ids: Tensor,
     packed: Tensor,
@@ -42,11 +52,13 @@ def embedding_4bit(
     quant_type: str,
     dtype: torch.dtype,
     rows: int | None = None,
+    nested: NestedStatistics | None = None,
 ) -> Tensor:
     """`F.embedding(ids, dequantize_4bit(table))`, bit for bit, touching only the rows that `ids` name.
 
-    `packed` holds the table's bytes and `absmax` its un-nested scales, each in any shape. `rows` defaults to as many as
-    `packed` can hold, which is wrong only for an odd number of rows of width 1. The result has no gradient.
+    `packed` holds the table's bytes and `absmax` its scales, each in any shape. With `nested`, the scales are bytes
+    too. `rows` defaults to as many as `packed` can hold, which is wrong only for an odd number of rows of width 1. The
+    result has no gradient.
     """
     check_ids(ids, packed=packed, absmax=absmax)
     if quant_type not in _LEVELS:
@@ -65,8 +77,36 @@ def embedding_4bit(
             f"got {packed.numel()} and {absmax.numel()}"
         )
     lookup = _fused if ids.is_cuda else _unfused
-    packed, absmax = packed.contiguous().view(-1), absmax.detach().contiguous().view(-1)
-    return lookup(ids, packed, absmax, rows, width, blocksize, quant_type, dtype)
+    table = (packed.contiguous().view(-1), _flat(absmax), rows, width, blocksize, quant_type, dtype)
+    if nested is None:
+        if not absmax.is_floating_point():
+            raise TypeError(f"absmax must be floating point, got {absmax.dtype}; nested statistics need `nested=`")
+        return lookup(ids, *table)
+    _check_nested(ids, absmax, nested)
+    return lookup(ids, *table, _flat(nested.absmax), _flat(nested.code), _flat(nested.offset), nested.blocksize)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1)
+
+
+def _check_nested(ids: Tensor, absmax: Tensor, nested: NestedStatistics) -> None:
+    if absmax.dtype != torch.uint8:
+        raise TypeError(f"with nested statistics absmax must be uint8, got {absmax.dtype}")
+    if nested.blocksize <= 0:
+        raise ValueError(f"nested.blocksize must be positive, got {nested.blocksize}")
+    blocks = (absmax.numel() + nested.blocksize - 1) // nested.blocksize
+    parts = {"absmax": (nested.absmax, blocks), "code": (nested.code, 256), "offset": (nested.offset, 1)}
+    for name, (part, size) in parts.items():
+        check_ids(ids, **{f"nested.{name}": part})
+        if part.dtype != torch.float32 or part.numel() != size:
+            raise ValueError(f"nested.{name} must be {size} of torch.float32, got {part.numel()} of {part.dtype}")
+
+
+@triton.jit
+def flush(values: tl.tensor) -> tl.tensor:
+    """bitsandbytes' CUDA kernels flush float32 subnormals to zero."""
+    return tl.where(tl.abs(values) < _SMALLEST_NORMAL, values * 0.0, values)
 
 
 @triton.jit
@@ -79,7 +119,7 @@ def dequantize(codes: tl.tensor, scale: tl.tensor, FP4: tl.constexpr, FLUSH: tl.
     picked = tl.gather(levels.to(tl.float32, bitcast=True), tl.ravel(codes).to(tl.int32), 0)
     values = tl.reshape(picked, codes.shape) * scale.to(tl.float32)
     if FLUSH:
-        values = tl.where(tl.abs(values) < _SMALLEST_NORMAL, values * 0.0, values)
+        values = flush(values)
     return values
 
 
@@ -89,11 +129,15 @@ def embedding_4bit_kernel(
     ids: tl.tensor,
     packed: tl.tensor,
     absmax: tl.tensor,
+    nested_absmax: tl.tensor,
+    nested_code: tl.tensor,
+    nested_offset: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
     ids_stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCKSIZE: tl.constexpr,
+    NESTED_BLOCKSIZE: tl.constexpr,
     FP4: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_RUNS: tl.constexpr,
@@ -104,14 +148,19 @@ def embedding_4bit_kernel(
     row, found = load_ids(ids + token * ids_stride, token < count, rows)
     source = row * (WIDTH // RUN) + run % (WIDTH // RUN)
 
-    scale = tl.load(absmax + source // (BLOCKSIZE // RUN), found)
+    block = source // (BLOCKSIZE // RUN)
+    scale = tl.load(absmax + block, found)
+    if NESTED_BLOCKSIZE > 0:
+        level = tl.load(nested_code + scale.to(tl.int32), found)
+        # The flush also keeps the product and the sum from being contracted into one rounding.
+        scale = flush(level * tl.load(nested_absmax + block // NESTED_BLOCKSIZE, found)) + tl.load(nested_offset)
     if RUN == 1:
         pair = tl.load(packed + source // 2, found)
         codes = tl.where(source % 2 == 0, pair >> 4, pair & 15)
     else:
         pair = tl.load(packed + source * (RUN // 2) + tl.arange(0, RUN // 2)[None, :], found)
         codes = tl.interleave(pair >> 4, pair & 15)
-    # bitsandbytes' CUDA kernel flushes float32 subnormals to zero. Rounding to float16 does that anyway.
+    # Rounding to float16 flushes anyway.
     values = dequantize(codes, scale, FP4, FLUSH=out.dtype.element_ty != tl.float16)
     tl.store(out + run * RUN + tl.arange(0, RUN)[None, :], values, token < count)
 
@@ -126,6 +175,10 @@ def _fused(
     blocksize: int,
     quant_type: str,
     dtype: torch.dtype,
+    nested_absmax: Tensor | None = None,
+    nested_code: Tensor | None = None,
+    nested_offset: Tensor | None = None,
+    nested_blocksize: int = 0,
 ) -> Tensor:
     width, blocksize = int(width), int(blocksize)
     out = packed.new_empty((*ids.shape, width), dtype=dtype)
@@ -135,8 +188,9 @@ def _fused(
     tiles = (ids.numel() * (width // run) + block_runs - 1) // block_runs
     with torch.cuda.device_of(ids):
         wrap_triton(embedding_4bit_kernel)[(tiles,)](
-            out, flat, packed, absmax, ids.numel(), rows, flat.stride(0),
-            WIDTH=width, BLOCKSIZE=blocksize, FP4=quant_type == "fp4", RUN=run, BLOCK_RUNS=block_runs,
+            out, flat, packed, absmax, nested_absmax, nested_code, nested_offset, ids.numel(), rows, flat.stride(0),
+            WIDTH=width, BLOCKSIZE=blocksize, NESTED_BLOCKSIZE=int(nested_blocksize),
+            FP4=quant_type == "fp4", RUN=run, BLOCK_RUNS=block_runs,
         )  # fmt: skip
     return out
 
@@ -152,6 +206,10 @@ def _unfused(
     blocksize: int,
     quant_type: str,
     dtype: torch.dtype,
+    nested_absmax: Tensor | None = None,
+    nested_code: Tensor | None = None,
+    nested_offset: Tensor | None = None,
+    nested_blocksize: int = 0,
 ) -> Tensor:
     F.embedding(ids, absmax.new_zeros(1, 1).expand(rows, 1))  # for its range check
     run = math.gcd(width, blocksize)
@@ -167,7 +225,11 @@ def _unfused(
     levels = torch.tensor(_LEVELS[quant_type], dtype=torch.float32, device=ids.device)
     if not _keeps_negative_zero(width, blocksize):
         levels += 0.0  # -0.0 + 0.0 is 0.0
-    values = levels[codes.int()] * absmax[start // blocksize].float().unsqueeze(-1)
+    block = start // blocksize
+    scales = absmax[block]
+    if nested_absmax is not None and nested_code is not None and nested_offset is not None:
+        scales = nested_code[scales.int()] * nested_absmax[block // nested_blocksize] + nested_offset
+    values = levels[codes.int()] * scales.float().unsqueeze(-1)
     return values.to(dtype).view(*ids.shape, width)
 
 
@@ -181,6 +243,7 @@ def _(
     blocksize: int,
     quant_type: str,
     dtype: torch.dtype,
+    *nested: object,
 ) -> Tensor:
     return packed.new_empty((*ids.shape, width), dtype=dtype)
 

@@ -1,14 +1,18 @@
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fixed_inductor.patterns.core.edit import cast, insert, substitute
+from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.walk import is_transparent, origin, readers
 from fixed_inductor.patterns.embeddings import lookup
 
 _KEEP_ORDER = ("view", "reshape", "flatten", "contiguous", "clone", "detach", "squeeze", "unsqueeze")
+_UNNESTED = Op("bitsandbytes::dequantize_blockwise", name="decoded", direct=True) + Var("offset")
 
 
 class WholeTableDequant(Rule):
@@ -22,7 +26,8 @@ class WholeTableDequant(Rule):
     ```
 
     **Repair.** Only the rows that are asked for are dequantized, to the same bits; on CUDA, by one Triton kernel.
-    Code that already gathers bytes and scales before it dequantizes gets the same kernel, and no warning.
+    Of nested statistics, only the scales of those rows are decoded. Code that already gathers bytes and scales before
+    it dequantizes gets the same kernel, and no warning.
 
     **Left alone.** A table that something else reads too, such as a tied output layer.
     """
@@ -76,15 +81,33 @@ def _fusion(dequantized: Value, byte_rows: Value, scale_rows: Value) -> Repair |
     return Repair("the gather and the dequantization run as one kernel", fuse) if fits else None
 
 
-def _dequantize_rows(dequantized: Value, at: Value, *operands: Value, width: int) -> Value:
-    from fixed_inductor.lowering.embedding_4bit import embedding_4bit  # Late, for the time that registering takes.
+def _dequantize_rows(dequantized: Value, at: Value, ids: Value, packed: Value, absmax: Value, *, width: int) -> Value:
+    # Late, for the time that registering takes.
+    from fixed_inductor.lowering.embedding_4bit import NestedStatistics, embedding_4bit
 
     form = {name: dequantized.option(name) for name in ("blocksize", "quant_type", "dtype")}
 
-    def rows(ids: torch.Tensor, packed: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
-        return embedding_4bit(ids, packed.view(torch.uint8), absmax, width=width, **form)
+    def rows(ids: Tensor, packed: Tensor, absmax: Tensor, *nesting: Any) -> Tensor:
+        nested = NestedStatistics(*nesting) if nesting else None
+        return embedding_4bit(ids, packed.view(torch.uint8), absmax, width=width, nested=nested, **form)
 
-    return insert(at, rows, *operands)
+    return insert(at, rows, ids, packed, *(_nested_statistics(absmax) or [absmax]))
+
+
+def _nested_statistics(absmax: Value) -> list[Value] | None:
+    """If `absmax` was just decoded from 8 bits: those bytes, and then the fields of `NestedStatistics`."""
+    match = _UNNESTED.match(absmax)
+    if match is None or len(match["decoded"].node.args) != 5:
+        return None
+    decoded, offset = match["decoded"], match["offset"]
+    scales, nested_absmax, code, blocksize = map(decoded.read, decoded.node.args[:4])
+    fits = (
+        match.inner[0] is absmax
+        and {value.dtype for value in (*match.inner, nested_absmax, code, offset)} == {torch.float32}
+        and {value.example.device for value in (scales, offset)} == {absmax.example.device}
+        and (code.shape, offset.shape) in (((256,), ()), ((256,), (1,)))
+    )
+    return [scales, nested_absmax, code, offset, blocksize] if fits else None
 
 
 def _keeps_order(value: Value) -> bool:

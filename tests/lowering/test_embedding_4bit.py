@@ -9,7 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fixed_inductor.lowering import embedding_4bit as module
-from fixed_inductor.lowering.embedding_4bit import embedding_4bit
+from fixed_inductor.lowering.embedding_4bit import NestedStatistics, embedding_4bit
 
 pytest.importorskip("bitsandbytes")
 
@@ -39,6 +39,23 @@ class Table:
         dequantize = torch.ops.bitsandbytes.dequantize_4bit
         with torch.compiler.set_stance("force_eager"):  # its fallback would compile itself for each shape
             return F.embedding(ids, dequantize(self.packed, self.absmax, blocksize, quant_type, (rows, width), dtype))
+
+
+class NestedTable(Table):
+    def __init__(self, *args, magnitude=1.0, **kwargs):
+        super().__init__(*args, **kwargs)
+        device, blocks = self.absmax.device, len(self.absmax)
+        self.bytes = torch.randint(256, (blocks,), dtype=torch.uint8, device=device)
+        absmax, code = torch.rand(-(-blocks // 256), device=device), torch.rand(256, device=device) * 2 - 1
+        self.nested = NestedStatistics(absmax * magnitude, code, torch.rand((), device=device) * magnitude, 256)
+        self.absmax = torch.ops.bitsandbytes.dequantize_blockwise(self.bytes, *self.nested[:2], 256, torch.float32)
+        self.absmax += self.nested.offset
+
+    def lookup(self, ids):
+        return embedding_4bit(ids, self.packed, self.bytes, nested=self.nested, **self.format)
+
+    def kernel(self, ids):
+        return module._fused(ids, self.packed.flatten(), self.bytes, *self.format.values(), *self.nested)
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +90,31 @@ def test_kernel_equals_bitsandbytes(width, blocksize, quant_type, dtype):
     if DEVICE == "cpu":  # where the sign of bitsandbytes' zeros depends on the path that it takes
         got, want = got + 0.0, want + 0.0
     assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("path", [NestedTable.lookup, NestedTable.kernel])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize(("width", "blocksize"), [(1000, 64), (333, 32), (512, 64)])
+def test_nested_statistics(width, blocksize, dtype, path):
+    table, ids = NestedTable(width, blocksize, dtype=dtype), torch.arange(ROWS, device=DEVICE)[::4]
+    assert_same_bits(path(table, ids), table.bitsandbytes(ids))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("magnitude", [1.0, 2.0**-123])
+def test_compiled_nested_statistics_round_twice(magnitude):
+    table, ids = NestedTable(4000, dtype=torch.float32, magnitude=magnitude), torch.arange(ROWS, device="cuda")
+    out, (code,) = run_and_get_code(torch.compile(table.lookup, fullgraph=True), ids)
+    assert_same_bits(out, table.bitsandbytes(ids))
+    assert code.count(".run(") == 1
+
+
+@pytest.mark.parametrize("field", ["absmax", "code", "offset"])
+def test_nested_statistics_of_the_wrong_size(field):
+    table = NestedTable()
+    table.nested = table.nested._replace(**{field: torch.ones(5, device=DEVICE)})
+    with pytest.raises(ValueError, match=f"nested.{field} must be"):
+        table.lookup(make_ids(3))
 
 
 def test_kernel_keeps_the_negative_zero_of_fp4():
@@ -131,6 +173,7 @@ def test_inductor_keeps_the_rounding():
         ("packed", lambda x: x[1:], ValueError, "take 2368 bytes and 74 scales, got 2367 and 74"),
         ("absmax", lambda x: x[1:], ValueError, "got 2368 and 73"),
         ("absmax", lambda x: x.to("meta"), ValueError, "absmax is on meta"),
+        ("absmax", torch.Tensor.byte, TypeError, "nested statistics need"),
         ("quant_type", lambda _: "int4", ValueError, "must be 'nf4' or 'fp4'"),
         ("dtype", lambda _: torch.float64, TypeError, "dtype must be"),
         ("blocksize", lambda _: 0, ValueError, "must be positive"),

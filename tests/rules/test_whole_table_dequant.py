@@ -35,6 +35,7 @@ MODULES = [
     ("nf4", 128, F32, 64, True, "quant-state-copy"),
     ("nf4", 100, BF, 64, False, RULE),
     ("fp4", 33, F32, 64, True, RULE),
+    ("nf4", 1000, F32, 64, True, RULE),
     ("fp4", 96, H, 4096, False, RULE),
 ]
 
@@ -48,6 +49,7 @@ def test_the_shipped_modules_compile_whole_and_keep_their_bits(kind, width, dtyp
     assert torch.equal(bits(got), bits(want))
     assert [(finding.rule, finding.fixed) for finding in spy.findings] == [(rule, True)]
     assert f"[40, {width}]" not in spy.after[0]
+    assert rule != RULE or "bitsandbytes::" not in spy.after[0]
     assert module.weight.quant_state == state
 
 
@@ -66,10 +68,10 @@ def test_gathered_bytes_and_scales_are_fused_with_no_finding(device, monkeypatch
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [128, 100])
+@pytest.mark.parametrize(("width", "nested"), [(128, False), (100, False), (100, True)])
 @pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
-def test_the_shipped_module_runs_as_one_kernel(width, settings):
-    module, ids = embedding("nf4", width, H, "cuda"), IDS.cuda()
+def test_the_shipped_module_runs_as_one_kernel(width, nested, settings):
+    module, ids = embedding("nf4", width, H, "cuda", nested=nested), IDS.cuda()
     compiled = torch.compile(module, backend=Spy(), fullgraph=True, **settings)
     with pytest.warns(UserWarning, match="Repaired"):
         _, (code,) = run_and_get_code(compiled, ids)
@@ -116,7 +118,9 @@ def test_a_table_with_other_uses_is_left_alone(use):
 
 def test_snapshot():
     dequantize, packed = quantized()
-    assert_expected_inline(snapshot(lambda packed, ids: F.embedding(ids, dequantize(packed)), packed, IDS), """\
+    assert_expected_inline(
+        snapshot(lambda packed, ids: F.embedding(ids, dequantize(packed)), packed, IDS),
+        """\
 # before
 %0: f32[40, 10] = bitsandbytes::dequantize_4bit(packed, dequantize.__closure__[0].cell_contents.absmax)
 %1: f32[2, 3, 10] = gather(%0, ids)
@@ -127,4 +131,5 @@ return %1
 %2: f32[7] = view(dequantize.__closure__[0].cell_contents.absmax)
 %3: f32[7] = view(%2)
 %4: f32[2, 3, 10] = fixed_inductor::embedding_4bit_unfused(ids, %1, %3)
-return %4""")
+return %4""",
+    )

@@ -67,7 +67,8 @@ class Review:
         """Records a defect. `done` says how it was repaired; without that, `doubt` may say why it was not."""
         fixed = done is not None and not self.policy.is_trial
         if done is not None:
-            outcome = f"Repaired: {done}." if fixed else f'Not repaired. With action="fix", {done}.'
+            setting = f'action="fix" and opt_in=[{rule.name!r}]' if rule.opt_in else 'action="fix"'
+            outcome = f"Repaired: {done}." if fixed else f"Not repaired. With {setting}, {done}."
         elif doubt is not None:
             outcome = f"Not repaired: {doubt}."
         elif rule.opt_in and not self.may_fix(rule):

@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (_UsageError, MissingScript) as error:
         print(f"fixed-inductor: error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As after `| head`. Python would meet it again when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
     return status
 
 

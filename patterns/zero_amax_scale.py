@@ -11,12 +11,12 @@ from fixed_inductor.patterns.core.walk import is_probed, is_transparent, origin,
 from fixed_inductor.patterns.stacking.factors import factors
 
 _X = Var("x")
-_TOP, _BOTTOM = Op("amax", _X), Op("amin")
-_TOP |= Op("abs", _TOP) | Op(("clamp", "maximum"), _TOP, 0)
-_BOTTOM |= Op("clamp", _BOTTOM, Var(), 0) | Op("minimum", _BOTTOM, 0)
+_MAX, _MIN = Op("amax", _X), Op("amin")
+_TOP = _MAX | Op("abs", _MAX) | Op(("clamp", "maximum"), _MAX, 0)
+_BOTTOM = _MIN | Op("clamp", _MIN, Var(), 0) | Op("minimum", _MIN, 0)
 _ABS_MAX = Op("amax", Op("abs", _X)) | Op("maximum", _TOP, -_BOTTOM | Op("abs", _BOTTOM))
-_EXPONENT = Op("round", Op("log2", _X))
-_EXPONENT |= _EXPONENT + Var() | _EXPONENT - Var()
+_ROUNDED_LOG = Op("round", Op("log2", _X))
+_EXPONENT = _ROUNDED_LOG | _ROUNDED_LOG + Var() | _ROUNDED_LOG - Var()
 _POWER_OF_TWO = Op("exp2", _EXPONENT) | Op("pow", 2, _EXPONENT)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 

@@ -157,7 +157,8 @@ def test_torchaos_float8_tensor():
     def round_trip(x):
         return quantization.Float8Tensor.from_hp(x, granularity=quantization.PerRow()).dequantize()
 
-    assert_repaired(RULE, round_trip, rows(dtype=torch.bfloat16), exact=lambda x: x, rtol=0.07, atol=1e-4)
+    x = rows(dtype=torch.bfloat16)
+    assert_repaired(RULE, round_trip, x, exact=lambda x: x, rtol=0.07, atol=1e-4, fullgraph=torch.__version__ >= "2.12")
 
 
 def assigned(x):

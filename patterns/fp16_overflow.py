@@ -4,8 +4,9 @@ from collections.abc import Callable
 import torch
 
 from fixed_inductor.patterns.core.edit import insert, repeat, replace, replay, substitute
-from fixed_inductor.patterns.core.numbers import bounds, estimate, limits, literal, scale_factor
+from fixed_inductor.patterns.core.numbers import bounds, estimate, limits, literal, reduced_count, scale_factor
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
+from fixed_inductor.patterns.core.statistics import looks_like_mask
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.vocabulary import AVERAGE_POOLS
 from fixed_inductor.patterns.core.walk import is_probed, is_view, origin, readers, rearranges, same_elements, trail
@@ -51,7 +52,7 @@ class Fp16Overflow(Rule):
         reliefs = [reader for reader, _ in uses]
         if not uses or not all(map(_relieves, reliefs)) or all(map(_saturates, reliefs)):
             return None
-        if bounds(value).within(limits(torch.float16)) or is_probed(value):
+        if bounds(value).within(limits(torch.float16)) or _is_count(value, uses) or is_probed(value):
             return None
         if any(_shrinks(reader) and _total_scale([*steps[1:], reader]) >= 1 for reader, steps in uses):
             return None
@@ -113,8 +114,15 @@ def _carries(value: Value) -> bool:
 
 def _saturates(relief: Value) -> bool:
     """Whether all that overflows would have been far beyond the steep part of a `tanh` or an `exp` anyway."""
-    is_still_large = abs(scale_factor(relief) or 0) * limits(torch.float16).high > 100
-    return is_still_large and all(reader.op in _SATURATING for reader, _ in readers(relief, _carries, 6))
+    uses = readers(relief, lambda step: _carries(step) or _shrinks(step), 6)
+    largest = limits(torch.float16).high
+    return _shrinks(relief) and all(x.op in _SATURATING and largest * _total_scale(steps) > 20 for x, steps in uses)
+
+
+def _is_count(total: Value, uses: Uses) -> bool:
+    is_divisor = all(reader.op == "div" and reader.operands[1] is steps[-1] for reader, steps in uses)
+    is_short = total.op == "sum" and reduced_count(total) <= limits(torch.float16).high
+    return is_divisor and is_short and looks_like_mask(total.operand)
 
 
 def _region(uses: Uses) -> list[Value]:

@@ -51,7 +51,7 @@ class NarrowPositions(Rule):
         if not _has_positions(region, leaves) or bounds(unwrapped).magnitude <= 2 * math.pi:
             return None
         if lossy := [x for x in region if _loses_digits(x)]:
-            first = min(lossy, key=lambda x: x.node)
+            first = min(lossy, key=lambda x: (x.is_inserted, x.node))
             problem = f"positions or angles are rounded to {first.dtype} before a sine or cosine"
             return Defect(first, problem, Repair("they stay in float32", lambda: widen([*region, value])), [value])
         for buffer in filter(_is_rounded_buffer, leaves):

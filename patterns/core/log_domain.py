@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fixed_inductor.patterns.core.edit import insert, repeat, replay
-from fixed_inductor.patterns.core.numbers import literal
+from fixed_inductor.patterns.core.numbers import estimate, literal
 from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.value import Number, Value
 from fixed_inductor.patterns.core.walk import is_mask, rearranges
@@ -21,7 +21,7 @@ _SPELLED_OUT = 1 / (1 + Op("exp", Var("minus x"), name="inner"))
 
 @dataclass(frozen=True)
 class Term:
-    """A non-negative value, and the terms that it is made of. `form` is its op, or one of those in `_LEAVES`."""
+    """A non-negative value, and the terms that it is made of. `form` is its op, or the kind of leaf that it is."""
 
     value: Value
     form: str
@@ -37,6 +37,8 @@ class Term:
 
 def argument_of(log: Value) -> Term | None:
     """What a `log` or `log1p` is taken of, if that is made of exponentials alone."""
+    if not log.is_float:
+        return None
     if log.op != "log1p":
         return _term(log.operands[-1], _MAX_DEPTH)
     if match := (-_SIGMOID).match(log.operand):
@@ -50,6 +52,9 @@ def logarithm(term: Term, reader: Value) -> Value:
     value, logs = term.value, [logarithm(part, term.value) for part in term.parts]
     if term.form == "constant":
         return Number(math.log(number) if (number := literal(value)) else -math.inf)
+    if term.form == "symbol":
+        beside = next(operand for operand in reader.operands if operand.tensor is not None)
+        return insert(reader, lambda x, n: x.new_full((), n, dtype=torch.float32).log(), beside, value)
     if term.argument is not None:
         wide = torch.promote_types(value.example.dtype, torch.float32)
         at = reader if term.form == "mask" else value
@@ -64,6 +69,8 @@ def logarithm(term: Term, reader: Value) -> Value:
 def _term(value: Value, depth: int) -> Term | None:
     if (number := literal(value)) is not None and value.tensor is None:
         return Term(value, "constant") if number >= 0 else None
+    if value.tensor is None:
+        return Term(value, "symbol") if (estimate(value) or 0) > 0 else None
     if number in (0, 1) or is_mask(value):
         return Term(value, "mask", argument=value)
     if value.op in ("exp", "exp2", "sigmoid", "softmax", "softmin"):
@@ -96,7 +103,7 @@ def _complement(inner: Value, argument: Value, steps: list[Value], form: str = "
 
 def _is_epsilon(part: Term, whole: Value) -> bool:
     allowed = {"add": 1, "where": 0}
-    return whole.op in allowed and literal(part.value) not in (None, allowed[whole.op])
+    return whole.op in allowed and estimate(part.value) not in (None, allowed[whole.op])
 
 
 def _log_sum(total: Value, x: Tensor) -> Tensor:

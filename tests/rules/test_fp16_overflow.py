@@ -113,6 +113,7 @@ LOOKALIKES = {
     "scaled first": lambda x: (x / 512) @ x.T,
     "halved": lambda x: 0.5 * x.square(),
     "gelu": lambda x: x * torch.tanh(0.8 * x * (1 + x * x * 0.044715)),
+    "saturated soft cap": lambda x: torch.tanh(x @ x.T * 0.0625 / 50) * 50,
     "probabilities": lambda x: (p := x.softmax(1).topk(4).values) / p.sum(1, True),
     "softmax by hand": lambda x: (e := (x - x.amax(1, True)).exp()) / e.sum(1, True),
     "mask": lambda x: (x > 600).half().sum(1) / 64,
@@ -125,6 +126,10 @@ LOOKALIKES = {
 @cases(LOOKALIKES)
 def test_lookalikes(program):
     assert_left_alone(program, large(4, 64).detach())
+
+
+def test_the_count_of_a_mask_that_is_an_argument():
+    assert_left_alone(lambda x, mask: x / mask.sum(1, keepdim=True).clamp_min(1), large(2, 8), torch.ones(2, 8).half())
 
 
 def test_snapshot():

@@ -124,6 +124,10 @@ def test_random_programs_match_float64(seed):
     check(lambda x: arrange(positive(x)).log(), x, rtol=eps, atol=max(eps, 1e-4), codegen=False, dynamic=bool(seed % 2))
 
 
+def test_a_count_that_is_a_symbol():
+    check(lambda x: (x.exp().sum(1) / x.shape[1]).log(), LOGITS, dynamic=True, codegen=False)
+
+
 def filled_afterwards(x):
     terms = x.abs() * x.abs().log()
     terms[x == 0] = 0
@@ -141,6 +145,7 @@ LOOKALIKES = {
     "stable cross-entropy": lambda x: (top := (-x).clamp(min=0)) + ((-top).exp() + (-x - top).exp()).log(),
     "cosines": lambda x: (F.normalize(x) @ F.normalize(x).T / 0.07).exp().sum(1).log(),
     "positive parameter": lambda x: x.exp().log(),
+    "complex": lambda x: torch.log(1 + torch.exp(1j * x)).real,
     "far from zero": lambda x: torch.log1p(x.sigmoid()),
     "probed": lambda x: x.sigmoid().log().isinf(),
     "entropy with an epsilon": lambda x: (p := x.abs() + 1e-9) * p.log(),

@@ -1,10 +1,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from fixed_inductor.patterns.core.factors import factors
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
 from fixed_inductor.patterns.core.walk import readers
-from fixed_inductor.patterns.stacking.factors import factors
 from fixed_inductor.patterns.stacking.pairing import pair, scale_values
 from fixed_inductor.patterns.stacking.products import multiply_parts
 from fixed_inductor.patterns.stacking.repairs import Use, dequantize_parts, requantize, requantize_for_all_readers

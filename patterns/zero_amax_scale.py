@@ -3,12 +3,12 @@ import math
 import torch
 
 from fixed_inductor.patterns.core.edit import insert, set_operand
+from fixed_inductor.patterns.core.factors import factors
 from fixed_inductor.patterns.core.numbers import bounds, estimate, literal
 from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.walk import is_probed, is_transparent, origin, readers, rearranges, same_elements
-from fixed_inductor.patterns.stacking.factors import factors
 
 _X = Var("x")
 _MAX, _MIN = Op("amax", _X), Op("amin")

@@ -1,11 +1,11 @@
 import torch
 
 from fixed_inductor.patterns.core.edit import cast, insert, repeat, substitute
+from fixed_inductor.patterns.core.factors import numel
 from fixed_inductor.patterns.core.numbers import Bounds, bounds, limits, literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.walk import keeps_elements, origin, readers, rearranges
-from fixed_inductor.patterns.stacking.factors import numel
 
 _BYTES = (torch.uint8, torch.int8)
 _KEEP = ("view", "cast", "cat", "stack", "neg", "sum")

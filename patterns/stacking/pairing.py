@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fixed_inductor.patterns.core.factors import factors, numel
 from fixed_inductor.patterns.core.value import FP8, Value, hint
 from fixed_inductor.patterns.core.walk import is_transparent, origin, share_data, trail
-from fixed_inductor.patterns.stacking.factors import factors, numel
 from fixed_inductor.patterns.stacking.stack import Monomial, SharedScale, Stack, keeps_codes
 
 _UNCLEAR = "it is not clear which scale belongs to which part"

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fixed_inductor.lowering.scaled_mm import scaled_mm_columns
 from fixed_inductor.patterns.core.edit import insert, repeat, substitute
+from fixed_inductor.patterns.core.factors import numel
 from fixed_inductor.patterns.core.value import FP8, Number, Value, hint
-from fixed_inductor.patterns.stacking.factors import numel
 from fixed_inductor.patterns.stacking.repairs import Use, requantize
 
 _TRANSPOSES = ("t", "T", "mT", "numpy_T", "transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fixed_inductor.patterns.core.factors import factors, keeps_all, numel
 from fixed_inductor.patterns.core.numbers import literal
 from fixed_inductor.patterns.core.value import FP8, Value, hint
 from fixed_inductor.patterns.core.walk import is_transparent, is_view, origin, readers, rearranges, trail
-from fixed_inductor.patterns.stacking.factors import factors, keeps_all, numel
 
 _LARGEST, _SMALLEST = ("amax", "maximum"), ("amin", "minimum")
 

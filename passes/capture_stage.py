@@ -10,24 +10,28 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Node
 
 from fixed_inductor.passes.captured_graphs import CapturedGraphs
+from fixed_inductor.passes.dialects import argument_of
 from fixed_inductor.passes.dynamo_hooks import Hook, Subscriber, subscriber_of
 from fixed_inductor.passes.review import Review
 from fixed_inductor.patterns.core.location import Location, user_frames
 from fixed_inductor.patterns.core.value import INTEGERS
-from fixed_inductor.patterns.core.vocabulary import describe
 from fixed_inductor.patterns.embedding_recast import KEEPS_FLOAT, EmbeddingRecast
+from fixed_inductor.patterns.embeddings.integer_use import SkippedCasts
 from fixed_inductor.patterns.quant_state_copy import QuantStateCopy, attribute_names, traceable_copy
 
 log = logging.getLogger("fixed_inductor")
 
 #: Keys in a node's `meta`, which the forward stage collects: finished findings, and the deep copy that made a clone.
 FINDINGS, COPY = "fixed_inductor_findings", "fixed_inductor_copy"
+
+# Why a cast is kept after all. Only the second is reported.
+_INTENDED, _FAILS = "later code uses the integers", "later code fails on floating-point values"
 
 
 @dataclass
@@ -37,8 +41,7 @@ class _Trace:
     subscriber: Subscriber
     #: For each result of `x.dtype` or `x.type()`, by id: that result, kept alive, and the node of `x`.
     dtype_owners: dict[int, tuple[Any, Node]] = field(default_factory=dict)
-    #: For each node that would hold integers but for a skipped cast, that cast.
-    floated: dict[Node, Node] = field(default_factory=dict)
+    skipped: SkippedCasts = field(default_factory=lambda: SkippedCasts(lambda node: node.meta.get("example_value")))
     is_copying: bool = False
 
 
@@ -67,18 +70,31 @@ def _call_method(original: Callable[..., Any], tensor: Any, tx: Any, name: str, 
         return result
     if name == "type" and not args and not kwargs:
         trace.dtype_owners[id(result)] = result, tensor.as_proxy().node
-    elif getattr(result, "dtype", None) in INTEGERS and tensor.dtype.is_floating_point:
-        arguments = (*args, *kwargs.values())
-        owner = next(filter(None, (_dtype_owner(trace, argument) for argument in arguments)), None)
-        is_borrowed = owner is not None or any(_was_saved(trace, tx, argument) for argument in arguments)
-        if is_borrowed and _judge_recast(trace, tx, result.as_proxy().node, owner):
-            device = type(result).build(tx, result.device)
-            kept = original(tensor, tx, "to", [device], {})
-            cast, node = result.as_proxy().node, kept.as_proxy().node
-            node.meta.update({FINDINGS: cast.meta.pop(FINDINGS), KEEPS_FLOAT: True})
-            trace.floated[node] = node
-            return kept
+        return result
+    return _skip_recast(trace, tx, tensor, result, (*args, *kwargs.values()))
+
+
+def _call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    result = original(function, tx, args, kwargs)
+    is_cast = function.value is torch.as_tensor or function.value is torch.asarray
+    if is_cast and args and args[0].is_tensor() and (trace := _trace_of(tx.output)):
+        return _skip_recast(trace, tx, args[0], result, (*args[1:], *kwargs.values()))
     return result
+
+
+def _skip_recast(trace: _Trace, tx: Any, tensor: Any, result: Any, arguments: tuple[Any, ...]) -> Any:
+    """`result`, the cast of `tensor`, or else `tensor` itself on the device of that result."""
+    if getattr(result, "dtype", None) not in INTEGERS or not tensor.dtype.is_floating_point:
+        return result
+    owner = next(filter(None, (_dtype_owner(trace, argument) for argument in arguments)), None)
+    is_borrowed = owner is not None or any(_was_saved(trace, tx, argument) for argument in arguments)
+    if not is_borrowed or not _judge_recast(trace, tx, result.as_proxy().node, owner):
+        return result
+    moved = tensor.call_method(tx, "to", [type(result).build(tx, result.device)], {})
+    cast, node = result.as_proxy().node, moved.as_proxy().node
+    node.meta.update({FINDINGS: cast.meta.pop(FINDINGS), KEEPS_FLOAT: True})
+    trace.skipped.add(node)
+    return moved
 
 
 def _dtype_owner(trace: _Trace, argument: Any) -> Node | None:
@@ -108,8 +124,8 @@ def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node | None) -> boo
     """Leaves the finding, if there is one, on `cast`. Returns whether to skip the cast."""
     review = Review(trace.subscriber.policy)
     rule = review.policy.find(EmbeddingRecast)
-    frames = user_frames(cast.meta.get("stack_trace"))
-    if rule is None or review.is_silenced(rule, frames) or frames[0] in _intended_casts(tx):
+    frames, kept = user_frames(cast.meta.get("stack_trace")), _kept_casts(tx)
+    if rule is None or review.is_silenced(rule, frames) or kept.get(frames[0]) == _INTENDED:
         return False
     graphs = CapturedGraphs(tx.output)
     try:
@@ -121,33 +137,41 @@ def _judge_recast(trace: _Trace, tx: Any, cast: Node, owner: Node | None) -> boo
         return False
     if verdict is None:
         return False
-    skips = verdict.doubt is None and review.may_fix(rule)
+    doubt = verdict.doubt or kept.get(frames[0])
+    skips = doubt is None and review.may_fix(rule)
     done = verdict.description if skips else None
-    review.found(rule, frames[0], verdict.problem, done=done, doubt=verdict.doubt, diff=verdict.diff)
+    review.found(rule, frames[0], verdict.problem, done=done, doubt=doubt, diff=verdict.diff)
     cast.meta[FINDINGS] = review.findings
     return skips
 
 
-def _intended_casts(tx: Any) -> set[Location]:
-    """Kept on the speculation log, which alone outlives a restart."""
-    return vars(tx.speculation_log).setdefault("fixed_inductor_intended_casts", set())
+def _kept_casts(tx: Any) -> dict[Location, str]:
+    """Casts that an earlier attempt skipped in vain, and why. Only the speculation log outlives a restart."""
+    return vars(tx.speculation_log).setdefault("fixed_inductor_kept_casts", {})
+
+
+def _restart_keeping(tx: Any, casts: list[Node], reason: str) -> NoReturn:
+    _kept_casts(tx).update({user_frames(cast.meta.get("stack_trace"))[0]: reason for cast in casts})
+    tx.speculation_log.clear()
+    raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"fixed-inductor keeps a cast: {reason}")
 
 
 def _create_node(original: Callable[..., Node], tracer: Any, *args: Any, **kwargs: Any) -> Node:
-    """Starts the trace again, with the cast kept, if later code turns out to need the integers."""
     node = original(tracer, *args, **kwargs)
     trace = getattr(tracer.output_graph, "fixed_inductor_trace", None)
-    if trace is None or not any(source in trace.floated for source in node.all_input_nodes):
-        return node
-    call = describe(node, lambda source: source.meta.get("example_value"))
-    if cast := EmbeddingRecast.needed_cast(call, trace.floated):
-        tx = tracer.output_graph.root_tx
-        _intended_casts(tx).add(user_frames(cast.meta.get("stack_trace"))[0])
-        tx.speculation_log.clear()
-        raise torch._dynamo.exc.RestartAnalysis(restart_reason="fixed-inductor: a cast to integers is intended")
-    if EmbeddingRecast.keeps_integers(call):
-        trace.floated[node] = next(trace.floated[x] for x in node.all_input_nodes if x in trace.floated)
+    if trace is not None and trace.skipped.casts and (cast := trace.skipped.follow(node)):
+        _restart_keeping(tracer.output_graph.root_tx, [cast], _INTENDED)
     return node
+
+
+def _retry_on_failure(original: Callable[..., Any], tx: Any) -> Any:
+    """Catches the uses of integers that `SkippedCasts` does not know."""
+    try:
+        return original(tx)
+    except torch._dynamo.exc.TorchRuntimeError:
+        if (trace := _trace_of(tx.output)) and trace.skipped.casts:
+            _restart_keeping(tx, trace.skipped.casts, _FAILS)
+        raise
 
 
 # Deep copies.
@@ -193,7 +217,8 @@ def _deep_copy(tx: Any, state: Any, stock: Callable[[], Any]) -> Any:
         trace.is_copying = False
     clones = [node for node in graph.nodes if node not in known and node.target == "clone"]
     sources = {CapturedGraphs(tx.output).dialect.storage(clone.all_input_nodes[0]) for clone in clones}
-    if not clones or len(sources) < len(clones):  # A deep copy keeps shared memory shared, and clones do not.
+    shares_memory = len(sources) < len(clones)  # A deep copy keeps it shared, and clones do not.
+    if not clones or shares_memory or any(_has_attributes(clone.all_input_nodes[0]) for clone in clones):
         return stock()
     if not review.may_fix(rule):
         review.found(rule, frames[0], rule.untraced_problem, done=None)
@@ -203,6 +228,13 @@ def _deep_copy(tx: Any, state: Any, stock: Callable[[], Any]) -> Any:
         clone.meta[COPY] = clones[0].name
         clone.meta["stack_trace"] = "".join(frame.as_stack_entry() for frame in reversed(frames))
     return result
+
+
+def _has_attributes(tensor: Node) -> bool:
+    """Whether an input has a gradient or attributes of the user's, which a clone would lose."""
+    if (argument := argument_of(tensor)) is None:
+        return False
+    return argument[1].grad is not None or any(not name.startswith("_dynamo") for name in vars(argument[1]))
 
 
 def _frames(tx: Any) -> list[Location]:
@@ -264,7 +296,9 @@ HOOKS = {
     EmbeddingRecast.name: [
         Hook("variables.tensor:TensorVariable.method_attr_dtype", "self tx", _read_dtype),
         Hook("variables.tensor:TensorVariable.call_method", "self tx name args kwargs", _call_method),
+        Hook("variables.torch:TorchInGraphFunctionVariable.call_function", "self tx args kwargs", _call_torch),
         Hook("output_graph:SubgraphTracer.create_node", "self", _create_node),
+        Hook("symbolic_convert:InstructionTranslator.run", "self", _retry_on_failure),
     ],
     QuantStateCopy.name: [
         Hook("variables.functions:UserFunctionVariable.call_function", "self tx args kwargs", _call_function),

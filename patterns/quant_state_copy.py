@@ -1,6 +1,8 @@
 import copy
 import copyreg
 import enum
+import types
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +10,14 @@ import torch
 
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
-from fixed_inductor.patterns.core.walk import is_view, readers
+from fixed_inductor.patterns.core.vocabulary import spelling_of
 
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+_IMMUTABLE: tuple[type, ...] = (type(None), bool, int, float, str, bytes, enum.Enum, type, types.FunctionType)
+_IMMUTABLE += (torch.dtype, torch.device, torch.Size)
 _COPY_PROTOCOL: tuple[str, ...] = ("__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
-_COPY_PROTOCOL += ("__slots__", "__new__", "__getattribute__")
+_COPY_PROTOCOL += ("__new__", "__getattribute__")
+#: Ops that update their running statistics, though neither name nor schema says so.
+_WRITE_UNANNOUNCED = ("batch_norm", "native_batch_norm", "instance_norm", "fused_moving_avg_obs_fake_quant")
 
 
 class QuantStateCopy(Rule):
@@ -26,11 +31,11 @@ class QuantStateCopy(Rule):
     state.absmax = F.embedding(ids, absmax)
     ```
 
-    **Repair.** The copy is traced: the containers are duplicated, and a tensor only if it or its original is written
-    to, or if the copy leaves the graph. No value changes.
+    **Repair.** The copy is traced: the containers are duplicated, and a tensor only if the copy leaves the graph, or if
+    it is read while it, its original or any input is written to. No value changes.
 
     **Left alone.** Objects that define how they are copied; parameters, tensor subclasses, and tensors that require
-    gradients or share memory. These break the graph as they do under Inductor.
+    gradients, carry attributes, share memory or are not contiguous. These break the graph as they do under Inductor.
     """
 
     name = "quant-state-copy"
@@ -53,11 +58,35 @@ class QuantStateCopy(Rule):
 
 
 def _is_needed(clone: Value) -> bool:
-    uses = [reader for reader, _ in readers(clone, is_view)]
-    is_written = clone.flow.is_written(clone.node) or clone.flow.is_written(clone.operand.node)
-    # A subgraph may write to what it is given, or return it.
-    escapes = any(use.op == "output" or isinstance(use.node.target, torch._ops.HigherOrderOperator) for use in uses)
-    return escapes or (bool(uses) and is_written)
+    flow, copies, originals = clone.flow, _aliases(clone), _aliases(clone.operand)
+    uses = [use for alias in copies for use in alias.users]
+    if any(use.op == "output" for use in uses) or any(map(_may_be_written, copies)):
+        return True
+    # In a later call, any input may share the original's memory.
+    inputs_change = any(map(flow.is_written, flow.graph.find_nodes(op="placeholder")))
+    return bool(uses) and (inputs_change or any(map(_may_be_written, originals)))
+
+
+def _aliases(tensor: Value) -> list[Value]:
+    """A tensor, and the results that may share its memory. Dropout that is off returns its input."""
+    flow, aliases = tensor.flow, [tensor]
+    memory = flow.dialect.storage(tensor.node)
+    for alias in aliases:
+        for user in map(flow.value, alias.node.users):
+            is_alias = flow.dialect.storage(user.node) == memory or isinstance(user.example, tuple | list)
+            if (is_alias or "dropout" in user.op) and user not in aliases:
+                aliases.append(user)
+    return aliases
+
+
+def _may_be_written(tensor: Value) -> bool:
+    """Counts the writes that a graph does not show too: those in a subgraph, in Python, or through NumPy."""
+    for user in tensor.node.users:
+        name = spelling_of(user.target)
+        is_opaque = isinstance(user.target, torch._ops.HigherOrderOperator) or "." in name
+        if is_opaque or name.startswith("wrapped_") or name in _WRITE_UNANNOUNCED:
+            return True
+    return tensor.flow.is_written(tensor.node)
 
 
 def traceable_copy(state: Any) -> Any:
@@ -72,20 +101,24 @@ def _copy(item: Any, memo: list[tuple[Any, Any]]) -> Any:
         return item.clone()
     if type(item) is tuple:
         return tuple([_copy(element, memo) for element in item])
-    if type(item) not in (list, dict) and not _has_default_copy(type(item)):
+    if isinstance(item, tuple) and _is_plain_namedtuple(type(item)):
+        return type(item)(*[_copy(element, memo) for element in item])
+    is_container = type(item) in (list, dict, OrderedDict)
+    if not is_container and not _has_default_copy(type(item)):
         return copy.deepcopy(item)
     for original, duplicate in memo:
         if original is item:
             return duplicate
 
-    new: Any = [] if type(item) is list else {} if type(item) is dict else object.__new__(type(item))
+    new: Any = type(item)() if is_container else object.__new__(type(item))
     memo.append((item, new))
     if type(item) is list:
         new.extend([_copy(element, memo) for element in item])
-    elif type(item) is dict:
+    elif is_container:
         new.update({_copy(key, memo): _copy(element, memo) for key, element in item.items()})
     else:
-        for name in attribute_names(item):
+        slots = [name for name in _slot_names(type(item)) if hasattr(item, name)]
+        for name in [*slots, *(attribute_names(item) if _has_dict(type(item)) else ())]:
             object.__setattr__(new, name, _copy(getattr(item, name), memo))
     return new
 
@@ -97,4 +130,20 @@ def attribute_names(item: object) -> list[str]:
 @torch.compiler.assume_constant_result
 def _has_default_copy(cls: type) -> bool:
     is_customised = any(name in vars(base) for base in cls.__mro__[:-1] for name in _COPY_PROTOCOL)
-    return not is_customised and "__dict__" in dir(cls) and cls not in copyreg.dispatch_table
+    return not is_customised and (_has_dict(cls) or bool(_slot_names(cls))) and cls not in copyreg.dispatch_table
+
+
+@torch.compiler.assume_constant_result
+def _is_plain_namedtuple(cls: type) -> bool:
+    return cls.__bases__ == (tuple,) and "_fields" in vars(cls) and not hasattr(cls, "__deepcopy__")
+
+
+@torch.compiler.assume_constant_result
+def _has_dict(cls: type) -> bool:
+    return "__dict__" in dir(cls)
+
+
+@torch.compiler.assume_constant_result
+def _slot_names(cls: type) -> tuple[str, ...]:
+    members = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fixed_inductor.patterns.core.edit import cast, insert, substitute
+from fixed_inductor.patterns.core.edit import cast, insert, rerun, substitute
 from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
@@ -37,7 +37,7 @@ class WholeTableDequant(Rule):
     anchors = ("bitsandbytes::dequantize_4bit",)
 
     def check(self, value: Value) -> Defect | Repair | None:
-        if len(value.operands) != 2:
+        if len(value.operands) != 2 or not isinstance(value.option("blocksize"), int):
             return None
         gathers = [origin(operand, _keeps_order) for operand in value.operands]
         if all(map(lookup.is_row_lookup, gathers)):
@@ -65,7 +65,7 @@ def _fusion(dequantized: Value, byte_rows: Value, scale_rows: Value) -> Repair |
     width = 2 * packed.shape[1]
     fits = (
         lookup.has_kernels(dequantized)
-        and ids is scale_ids
+        and lookup.same_ids(ids, scale_ids)
         and packed.dtype == torch.uint8
         and absmax.dtype == dequantized.operands[1].dtype
         and absmax.shape == (packed.shape[0], width / dequantized.option("blocksize"))
@@ -75,8 +75,7 @@ def _fusion(dequantized: Value, byte_rows: Value, scale_rows: Value) -> Repair |
     def fuse() -> None:
         strictest = scale_rows if byte_rows.spelling == "index" else byte_rows
         rows = _dequantize_rows(dequantized, dequantized, lookup.row_ids(strictest), packed, absmax, width=width)
-        sizes = [dequantized.read(size) for size in dequantized.option("shape")]
-        substitute(dequantized, insert(dequantized, lambda x, *sizes: x.view(sizes), rows, *sizes))
+        substitute(dequantized, rerun(dequantized, torch.reshape, (rows.node, dequantized.option("shape")), {}))
 
     return Repair("the gather and the dequantization run as one kernel", fuse) if fits else None
 

@@ -1,1 +1,1 @@
-"""What the embedding rules share: row lookups, and the LoRA fusion."""
+"""What the embedding rules share: row lookups, the LoRA fusion, and how later code uses a result."""

@@ -18,6 +18,14 @@ def is_row_lookup(value: Value) -> bool:
     return is_plain and by_row and len(table.shape) == 2 and ids.dtype in (torch.int32, torch.int64)
 
 
+def same_ids(a: Value, b: Value) -> bool:
+    """Whether two values hold the same ids. The same view or cast made twice counts."""
+    if a is b or a.op not in ("view", "cast"):
+        return a is b
+    same_call = (a.node.target, a.node.args[1:], a.node.kwargs) == (b.node.target, b.node.args[1:], b.node.kwargs)
+    return same_call and a.op == b.op and same_ids(a.operand, b.operand)
+
+
 def row_ids(lookup: Value) -> Value:
     """The ids of a lookup, counted from the start: indexing takes negative ones, and an embedding does not."""
     table, ids = lookup.operands

@@ -42,8 +42,10 @@ CASTS = {
     "type": lambda y, ids: y.type(ids.dtype),
     "type name": lambda y, ids: y.type(ids.type()),
     "unbound": lambda y, ids: torch.Tensor.to(y, ids.dtype),
+    "as_tensor": lambda y, ids: torch.as_tensor(y, dtype=ids.dtype),
+    "by two wrappers": lambda y, ids: y.to(ids.dtype).to(ids.dtype),
     "dtype of a view": lambda y, ids: y.to(ids[0].dtype),
-    "dtype in a dict": lambda y, ids: y.to(**{"dtype": ids.dtype, "non_blocking": True}),
+    "dtype in a dict": lambda y, ids: y.to(**dict.fromkeys(["dtype"], ids.dtype)),
 }
 
 
@@ -79,6 +81,9 @@ LOOKUPS = {
     "quantized": lambda ids, w, a, b: (w.detach().tanh() * 8).round().to(torch.int8)[ids] * a[ids, :1],
     "normalised": lambda ids, w, a, b: F.layer_norm(F.dropout(w[ids], 0.1, False), (8,)),
     "checkpointed": lambda ids, w, a, b: checkpoint(lora, ids, w, a, b, use_reentrant=False),
+    "bags": lambda ids, w, a, b: F.embedding_bag(ids, w),
+    "pooled": lambda ids, w, a, b: w[ids].mean(1),
+    "int8 codes": lambda ids, w, a, b: (w.detach().tanh() * 8).round().to(torch.int8)[ids] * b[0],
     "in a buffer": in_a_buffer,
     "in place": in_place_statement,
     "sinusoidal": lambda ids, w, a, b: torch.cat([(ids[..., None] * b[0]).sin(), (ids[..., None] * b[0]).cos()], -1),
@@ -134,6 +139,22 @@ def fractional_part(ids, w):
     return rows - rows.to(ids.dtype)
 
 
+def truncated(ids, w):
+    return (w.sigmoid() * 5)[ids].to(ids.dtype)
+
+
+def written_at(ids, w):
+    out = torch.zeros(8, 8)
+    out[torch.arange(8), truncated(ids, w)[0, 0]] = 1
+    return out
+
+
+def counted(ids, w):
+    total = torch.zeros(2, 3, 8, dtype=torch.int64)
+    total += truncated(ids, w)
+    return total
+
+
 INTENDED = {
     "long": lambda ids, w: w[ids].long(),
     "literal dtype": lambda ids, w: w[ids].to(torch.int64),
@@ -149,12 +170,45 @@ INTENDED = {
     "used as bits": lambda ids, w: (w[ids] * 100).to(ids.dtype) & 15,
     "used as classes": lambda ids, w: F.one_hot(w.abs()[ids].to(ids.dtype) + 1, 9),
     "fractional part": fractional_part,
+    "fractional part, recomputed": lambda ids, w: w[ids] - w[ids].to(ids.dtype).float(),
+    "rounded away from zero": lambda ids, w: (w[ids] + 0.5 * w[ids].sign()).to(ids.dtype),
+    "rounded, then viewed": lambda ids, w: (w[ids] + 0.5).view(-1, 8).to(ids.dtype),
+    "table of counts": lambda ids, w: torch.arange(48.0).view(6, 8).tril().cumsum(0)[ids].to(ids.dtype),
+    "a scaled wave": lambda ids, w: (100 * torch.sin(ids * 0.1)).to(ids.dtype),
+    "sorted, then an index": lambda ids, w: w[truncated(ids, w).sort().values.cpu()],
+    "an index by keyword": lambda ids, w: w.scatter(src=w, dim=0, index=truncated(ids, w)[0]),
+    "an index of a write": written_at,
+    "bags of ids": lambda ids, w: F.embedding_bag(truncated(ids, w)[0], w),
+    "added to integers": counted,
+    "joined with ids": lambda ids, w: torch.cat([truncated(ids, w).flatten(1), ids], 1),
+    "cast to integers again": lambda ids, w: (truncated(ids, w) * 2).int(),
+    "compared later": lambda ids, w: truncated(ids, w) > 2,
 }
 
 
 @pytest.mark.parametrize("fn", INTENDED.values(), ids=INTENDED)
 def test_intent_is_left_alone(fn):
     assert_left_alone(fn, IDS, tables()[0].detach())
+
+
+def test_a_palette_is_left_alone():
+    def colour(pixels, palette):
+        return (palette.sigmoid() * 255)[pixels.long()].to(pixels.dtype)
+
+    assert_left_alone(colour, IDS.byte(), tables()[0].detach())
+
+
+def test_the_cast_is_kept_and_reported_if_later_code_fails_without_it():
+    def program(ids, w):
+        return checkpoint(lambda rows: w[rows], truncated(ids, w), use_reentrant=False)
+
+    assert_left_alone(program, IDS, tables()[0].detach(), reported=RULE)
+
+
+def test_a_trainable_table_of_zeros_is_no_table_of_whole_numbers():
+    table = nn.Embedding.from_pretrained(torch.zeros(6, 8), freeze=False)
+    (got,) = evaluate(lambda ids: table(ids).to(ids.dtype), [IDS], Spy(codegen=False))
+    assert got.dtype == torch.float32
 
 
 def test_a_stored_table_of_whole_numbers_is_left_alone():
@@ -200,6 +254,13 @@ FUSED = {
     "in place": (lora, True),
     "padding": (lambda ids, w, a, b: F.linear(F.embedding(ids, a, 2), b.T) / 4 + F.embedding(ids, w, -2), True),
     "negative ids": (lambda ids, w, a, b: w[(ids := ids - 3)] + 0.5 * (a[ids] @ b), True),
+    "scaled first": (lambda ids, w, a, b: w[ids] + (a[ids] * 3) @ b, True),
+    "alpha": (lambda ids, w, a, b: torch.add(w[ids], a[ids] @ b, alpha=0.5), True),
+    "trained scale": (lambda ids, w, a, b: w[ids] + (a[ids] @ b) * w[0, 0], True),
+    "flattened twice": (lambda ids, w, a, b: w[ids.flatten()] + a[ids.flatten()] @ b, True),
+    "plus positions": (lambda ids, w, a, b: lora(ids, w, a, b) * 2 + w[:3], True),
+    "other ids": (lambda ids, w, a, b: w[ids[0]] + a[ids[1]] @ b, False),
+    "a scale for each column": (lambda ids, w, a, b: w[ids] + (a[ids] @ b) * w[0], False),
     "scaled gradient": (lambda ids, w, a, b: F.embedding(ids, w, scale_grad_by_freq=True) + a[ids] @ b, False),
     "max_norm": (lambda ids, w, a, b: F.embedding(ids, w.detach().clone(), max_norm=1.0) + a[ids] @ b, False),
     "delta read twice": (lambda ids, w, a, b: w[ids] + (delta := a[ids] @ b) + delta.sum(), False),
@@ -215,6 +276,20 @@ def test_fusion_with_the_delta(embed, is_fused, device, monkeypatch):
     torch.testing.assert_close(got, evaluate(embed, in_float64(inputs)), rtol=1e-5, atol=1e-5, check_dtype=False)
     assert ("lora_embedding" in spy.after[0]) == (is_fused and device == "cuda")
     assert (spy.before != spy.after) == is_fused
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fusion_with_a_symbolic_scale_and_a_narrower_base(device, monkeypatch):
+    def embed(ids, w, a, b, scale):
+        return (F.embedding(ids, w) + (F.embedding(ids, a) @ b) * scale).to(w.dtype)
+
+    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    ids, (w, a, b), spy = IDS.to(device), tables(device), Spy(codegen=device == "cuda")
+    compiled = torch.compile(lambda ids, *rest: embed(ids, *rest).to(ids.dtype), backend=spy, dynamic=True)
+    with pytest.warns(UserWarning, match=RULE):
+        for scale in 0.5, 3.0:
+            torch.testing.assert_close(compiled(ids, w.half(), a, b, scale), embed(ids, w.half(), a, b, scale))
+    assert spy.before[0] != spy.after[0]
 
 
 @pytest.mark.gpu

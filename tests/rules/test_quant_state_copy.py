@@ -1,10 +1,12 @@
+import collections
 import copy
 import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, evaluate, snapshot
+from harness import Spy, cases, evaluate, snapshot
 
 RULE = "quant-state-copy"
 
@@ -77,6 +79,83 @@ def test_containers_and_shared_objects():
     assert torch.equal(evaluate(fn, [{"a": [s], "b": (s,)}], Spy(codegen=False))[0], s.scales)
 
 
+@dataclasses.dataclass(slots=True)
+class Slots:
+    scales: torch.Tensor
+
+
+Named = collections.namedtuple("Named", "scales")
+HOLDERS = {
+    "slots": Slots,
+    "namedtuple": Named,
+    "ordered dict and callables": lambda scales: State(scales, inner=collections.OrderedDict(a=State, b=state)),
+}
+
+
+@cases(HOLDERS, "hold")
+def test_kinds_of_state(hold):
+    def fn(s):
+        return copy.deepcopy(s), copy.deepcopy(s).scales + 1
+
+    s = hold(torch.zeros(1))
+    with pytest.warns(UserWarning, match=RULE):
+        mine, result = compiled(fn, Spy(codegen=False))(s)
+    assert (type(mine), mine, result) == (type(s), s, 1) and mine.scales is not s.scales
+
+
+def through_numpy(x):
+    array = x.numpy()
+    array += 1
+
+
+ALIASES = {
+    "bitcast": lambda x: x.view(torch.int32),
+    "as_tensor": torch.as_tensor,
+    "unfold": lambda x: x.unfold(0, 2, 2),
+    "tensor_split": lambda x: x.tensor_split(2)[0],
+    "dropout that is off": lambda x: F.dropout(x, training=False),
+}
+HIDDEN_WRITES = {
+    "batch_norm": lambda x: F.batch_norm(torch.ones(3, 8), x, torch.ones(8), training=True),
+    "numpy": through_numpy,
+}
+
+
+@pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
+@cases(ALIASES, "alias")
+def test_an_alias_that_escapes_is_independent(alias):
+    s = state()
+    compiled(lambda s: alias(copy.deepcopy(s).scales), Spy(codegen=False))(s).zero_()
+    assert s.scales.sum() == 28
+
+
+@cases(HIDDEN_WRITES, "write")
+def test_a_hidden_write_does_not_reach_the_original(write):
+    def fn(s):
+        mine = copy.deepcopy(s)
+        write(mine.scales)
+        return mine.scales - s.scales
+
+    assert torch.equal(evaluate(fn, [state()], Spy(codegen=False))[0], fn(state()))
+
+
+def test_an_input_that_shares_memory_in_a_later_call():
+    def fn(scales, other):
+        mine = copy.deepcopy(scales)
+        other.add_(1)
+        return mine + 0
+
+    run, scales = compiled(fn, Spy(codegen=False)), torch.zeros(2)
+    run(scales, torch.zeros(2))
+    assert not run(scales, scales[:]).any()
+
+
+def test_a_tensor_keeps_its_attributes():
+    s = state()
+    s.scales.unit = "volt"
+    assert torch.compile(lambda s: copy.deepcopy(s), backend=Spy(codegen=False))(s).scales.unit == "volt"
+
+
 class CountsCopies(State):
     def __deepcopy__(self, memo):
         return State(self.scales + 100, inner=self.inner)
@@ -116,7 +195,9 @@ def test_report_keeps_the_graph_break():
 
 
 def test_snapshot():
-    assert_expected_inline(snapshot(rebinds, state(), torch.tensor([3, 1])), """\
+    assert_expected_inline(
+        snapshot(rebinds, state(), torch.tensor([3, 1])),
+        """\
 # before
 %0: f32[2] = gather(s.scales, ids)
 %1: f32[2] = mul(%0, 2)
@@ -128,4 +209,5 @@ return %3, %0
 %1: f32[2] = mul(%0, 2)
 %2: f32[] = sum(s.inner.scales)
 %3: f32[2] = add(%1, %2)
-return %3""")
+return %3""",
+    )

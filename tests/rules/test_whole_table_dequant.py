@@ -67,6 +67,18 @@ def test_gathered_bytes_and_scales_are_fused_with_no_finding(device, monkeypatch
     assert "fixed_inductor::embedding_4bit" in spy.after[0] and not spy.findings
 
 
+@pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
+@pytest.mark.parametrize(("width", "nested"), [(128, False), (100, True)])
+def test_the_shipped_module_is_fused_with_dynamic_shapes(width, nested, monkeypatch):
+    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    module, spy = embedding("nf4", width, F32, "cpu", nested=nested), Spy(codegen=False)
+    compiled = torch.compile(module, backend=spy, fullgraph=True, dynamic=True)
+    assert all(torch.equal(compiled(ids), module(ids)) for ids in (IDS, torch.randint(40, (5, 9))))
+    assert not spy.not_analysed and not any("bitsandbytes::" in graph for graph in spy.after)
+    with pytest.raises(IndexError):
+        compiled(IDS + 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "nested"), [(128, False), (100, False), (100, True)])
 @pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)

@@ -3,8 +3,9 @@ from collections.abc import Callable
 
 import torch
 
+from fixed_inductor.patterns.core.bounds import bounds, limits, reduced_count
 from fixed_inductor.patterns.core.edit import insert, repeat, replace, replay, substitute
-from fixed_inductor.patterns.core.numbers import bounds, estimate, limits, literal, reduced_count, scale_factor
+from fixed_inductor.patterns.core.numbers import estimate, literal, scale_factor
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.statistics import looks_like_mask
 from fixed_inductor.patterns.core.value import Value

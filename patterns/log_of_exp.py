@@ -4,9 +4,10 @@ from itertools import pairwise
 
 import torch
 
+from fixed_inductor.patterns.core.bounds import bounds
 from fixed_inductor.patterns.core.edit import insert, repeat, replace, set_operand
 from fixed_inductor.patterns.core.log_domain import Term, argument_of, logarithm
-from fixed_inductor.patterns.core.numbers import bounds, literal
+from fixed_inductor.patterns.core.numbers import literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.walk import is_probed, is_screened, is_transparent, origin, readers, same_elements

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fixed_inductor.patterns.core.bounds import bounds, limits
 from fixed_inductor.patterns.core.edit import ensure_editable, insert, repeat, replace
-from fixed_inductor.patterns.core.numbers import bounds, compute, estimate, limits, rounded
+from fixed_inductor.patterns.core.numbers import compute, estimate, rounded
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
 from fixed_inductor.patterns.core.walk import is_probed, origin, readers

@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from fixed_inductor.patterns.core.numbers import bounds, is_exact
+from fixed_inductor.patterns.core.bounds import bounds, is_exact
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
 from fixed_inductor.patterns.core.walk import is_transparent, is_view, origin

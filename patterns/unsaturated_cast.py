@@ -3,9 +3,10 @@ from collections.abc import Callable
 
 import torch
 
+from fixed_inductor.patterns.core.bounds import Bounds, bounds, limits
 from fixed_inductor.patterns.core.edit import insert, set_operand
 from fixed_inductor.patterns.core.factors import factors, numel
-from fixed_inductor.patterns.core.numbers import Bounds, bounds, estimate, limits, literal
+from fixed_inductor.patterns.core.numbers import estimate, literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import FP8, Value
 from fixed_inductor.patterns.core.walk import is_mask, is_probed, is_view, origin, readers, rearranges, trail

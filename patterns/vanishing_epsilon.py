@@ -3,7 +3,8 @@ from itertools import pairwise
 
 import torch
 
-from fixed_inductor.patterns.core.numbers import bounds, compute, estimate, rounded, scale_factor
+from fixed_inductor.patterns.core.bounds import bounds
+from fixed_inductor.patterns.core.numbers import compute, estimate, rounded, scale_factor
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
 from fixed_inductor.patterns.core.walk import is_probed, is_screened, is_transparent, readers, rearranges, trail

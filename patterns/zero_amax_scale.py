@@ -2,9 +2,10 @@ import math
 
 import torch
 
+from fixed_inductor.patterns.core.bounds import bounds
 from fixed_inductor.patterns.core.edit import insert, set_operand
 from fixed_inductor.patterns.core.factors import factors
-from fixed_inductor.patterns.core.numbers import bounds, estimate, literal
+from fixed_inductor.patterns.core.numbers import estimate, literal
 from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value

@@ -1,8 +1,9 @@
 import torch
 
+from fixed_inductor.patterns.core.bounds import Bounds, bounds, limits
 from fixed_inductor.patterns.core.edit import cast, insert, repeat, substitute
 from fixed_inductor.patterns.core.factors import numel
-from fixed_inductor.patterns.core.numbers import Bounds, bounds, limits, literal
+from fixed_inductor.patterns.core.numbers import literal
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.walk import keeps_elements, origin, readers, rearranges

@@ -9,9 +9,10 @@ from harness import cases
 
 from fixed_inductor.passes.dialects import Forward
 from fixed_inductor.patterns import Op, Var, replace, widen
+from fixed_inductor.patterns.core.bounds import bounds, is_exact
 from fixed_inductor.patterns.core.flow import CannotRepair, Flow
 from fixed_inductor.patterns.core.listing import listing
-from fixed_inductor.patterns.core.numbers import bounds, is_exact, literal
+from fixed_inductor.patterns.core.numbers import literal
 from fixed_inductor.patterns.core.out_of_place import respell_writes
 
 INF = math.inf

@@ -2,7 +2,8 @@
 
 import math
 
-from fixed_inductor.patterns.core.numbers import estimate, reduced_count, scale_factor
+from fixed_inductor.patterns.core.bounds import reduced_count
+from fixed_inductor.patterns.core.numbers import estimate, scale_factor
 from fixed_inductor.patterns.core.pattern import Op, Var
 from fixed_inductor.patterns.core.value import Value
 from fixed_inductor.patterns.core.vocabulary import AVERAGE_POOLS

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from functools import cache
@@ -27,6 +28,8 @@ from fixed_inductor.patterns.core.location import user_frames
 from fixed_inductor.patterns.core.value import FP8
 
 _PACKAGES = ("fixed_inductor", "fixed_inductor.passes", "fixed_inductor.patterns", "fixed_inductor.lowering")
+# A launch names its kernel by places in a table that grows with each trace. Inductor hashes the kernel's source.
+_SIDE_TABLE_INDEX = re.compile(r"\b(kernel|constant_args)_idx: \d+")
 
 
 def key(gm: GraphModule, stage: JointStage) -> str:
@@ -97,7 +100,8 @@ def _program(gm: GraphModule) -> Iterator[Any]:
             example = node.meta.get("example_value")
             layout = (example.dtype, example.shape, example.device) if isinstance(example, torch.Tensor) else None
             frames = [(frame, frame.ignored_rules) for frame in user_frames(node.meta.get("stack_trace"))]
-            yield node.format_node(), layout, getattr(example, "requires_grad", None), frames
+            code = _SIDE_TABLE_INDEX.sub("", node.format_node() or "")
+            yield code, layout, getattr(example, "requires_grad", None), frames
 
 
 def _evidence(name: str, data: Any) -> Any:

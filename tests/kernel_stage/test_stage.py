@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 
+from fixed_inductor import FixedInductor
+from fixed_inductor.passes import cache
+from fixed_inductor.passes.joint_stage import JointStage
 from kernel_stage.defective import in_helpers, row, stored_in_a_branch_not_taken, widened_again
 from kernel_stage.support import (
     COLUMNS,
@@ -164,3 +167,14 @@ def test_rule_that_raises_changes_nothing():
     review = review_of(gm, Broken())
     assert [gap.kind for gap in review.gaps] == ["rule failure"] and not review.findings
     assert launched_by(gm) is widened_again
+
+
+def test_a_launch_that_is_traced_again_keeps_its_cache_key():
+    def key_of(gm):
+        stage = JointStage(gm, FixedInductor()._pipeline.policy)
+        stage.lines = {"a hand-written backward"}
+        return cache.key(gm, stage)
+
+    first, again, other = launch_of(widened_again), launch_of(widened_again), launch_of(widened_again, torch.bfloat16)
+    assert first.code != again.code
+    assert key_of(first) == key_of(again) != key_of(other)

@@ -66,6 +66,7 @@ class JointStage:
                     self(module.graph)
             raise _Finished
 
+        importlib.import_module("torch._inductor.compile_fx")  # Some decompositions use what only it imports.
         trace = aot_autograd(fw_compiler=finish, partition_fn=finish, decompositions=select_decomp_table())
         with contextlib.suppress(_Finished), torch._functorch.config.patch(enable_autograd_cache=False):
             trace(gm, example_inputs)

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -179,3 +181,26 @@ def test_bad_models_get_a_clear_error():
         scan("gpt2")
     with pytest.raises(ValueError, match="lazy parameters"):
         scan(nn.LazyLinear(2), torch.randn(2))
+
+
+POOLING_BESIDE_A_CUSTOM_BACKWARD = """
+import torch
+from fixed_inductor import scan
+
+class Centre(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - grad.mean(-1, keepdim=True)
+
+x = torch.randn(2, 3, 8, dtype=torch.bfloat16, requires_grad=True)
+print(*(finding.rule for finding in scan(lambda x: torch.nn.functional.max_pool1d(Centre.apply(x), 2), x)))
+"""
+
+
+def test_in_a_process_that_has_compiled_nothing():
+    output = subprocess.check_output([sys.executable, "-c", POOLING_BESIDE_A_CUSTOM_BACKWARD], text=True)
+    assert output.split() == ["premature-downcast"]

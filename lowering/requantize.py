@@ -72,7 +72,8 @@ def _cat_triton(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple[Te
     out = parts[0].new_empty(_cat_shape(parts, dim))
     # A single launch sees every scale and finds the largest itself, which saves a launch.
     is_single = len(parts) <= _SLOTS
-    largest = out.new_empty((), dtype=torch.float32) if is_single else _ratios(scales)[1]
+    # Inductor would spend another on filling an empty tensor of no dimensions.
+    largest = out.new_empty(1, dtype=torch.float32) if is_single else _ratios(scales)[1]
     # Seen as matrices with one row for each index before `dim`, the parts lie side by side in the output.
     rows = math.prod(out.shape[:dim])
     widths = [part.numel() // rows for part in parts]
@@ -88,7 +89,7 @@ def _cat_triton(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple[Te
             largest, out, rows, sum(widths[:first]), sum(widths),
             USED=len(group), FINDS_LARGEST=is_single, BLOCK=_BLOCK, num_warps=_WARPS,
         )  # fmt: skip
-    return out, largest
+    return out, largest.view(())
 
 
 @triton.jit

@@ -1,13 +1,14 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fixed_inductor.patterns.core.bounds import bounds, limits
-from fixed_inductor.patterns.core.edit import ensure_editable, insert, repeat, replace
+from fixed_inductor.patterns.core.edit import ensure_editable, insert, repeat, substitute
 from fixed_inductor.patterns.core.numbers import compute, estimate, rounded
 from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
 from fixed_inductor.patterns.core.value import HALF, Value
@@ -189,22 +190,28 @@ def _keep_finite(value: Value, masks: _Masks) -> None:
     ensure_editable(value)
     lowest = limits(_dtype(value)).low
 
-    def limit(x: Tensor, *sources: Any) -> Tensor:
-        floor = torch.full_like(x, lowest)
-        for source in sources:
-            floor = floor.masked_fill(source.isinf(), -math.inf)
-        return x.clamp(floor, -floor)
+    def stopped(x: Value, constant: float, sources: list[Value]) -> Value:
+        unbounded = [source for source in sources if source.tensor is not None and math.isinf(bounds(source).magnitude)]
+        return insert(value, partial(_stop_at, math.copysign(lowest, constant)), x, *unbounded)
 
     def limited(argument: Any) -> Any:
         operand = value.read(argument)
         if operand.tensor is None:
             number = estimate(operand) or 0
             return math.copysign(lowest, number) if math.isfinite(number) and abs(number) > -lowest else argument
-        is_too_large = _overflows(masks.of(operand).constant, value)
-        return insert(value, lambda x: limit(x, x), operand).node if is_too_large else argument
+        constant = masks.of(operand).constant
+        return stopped(operand, constant, [operand]).node if _overflows(constant, value) else argument
 
     args, kwargs = tuple(map(limited, value.node.args)), {key: limited(x) for key, x in value.node.kwargs.items()}
     if (args, kwargs) != (value.node.args, value.node.kwargs):
         value.flow.set_arguments(value.node, args, kwargs)
     else:
-        replace(value, limit, repeat(value, {}), *(x for x in value.operands if x.tensor is not None))
+        substitute(value, stopped(repeat(value, {}), masks.of(value).constant, value.operands))
+
+
+def _stop_at(end: float, x: Tensor, *sources: Tensor) -> Tensor:
+    """`x`, no further from zero than `end` on that side, except where a source is infinite."""
+    limit: Any = torch.full_like(x, end) if sources else end
+    for source in sources:
+        limit = limit.masked_fill(source.isinf(), end * math.inf)
+    return x.clamp(min=limit) if end < 0 else x.clamp(max=limit)

@@ -11,6 +11,8 @@ from torch.library import triton_op, wrap_triton
 
 from fixed_inductor.lowering.ids import check_ids, load_ids
 
+_BLOCK_IDS = 16
+
 
 def lora_embedding(
     ids: Tensor,
@@ -92,23 +94,38 @@ def lora_embedding_kernel(
     BLOCK_IDS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
-    tile, tiles_per_row = tl.program_id(0).to(tl.int64), tl.cdiv(WIDTH, BLOCK_WIDTH)
-    token = tile // tiles_per_row * BLOCK_IDS + tl.arange(0, BLOCK_IDS)[:, None]
-    column = tile % tiles_per_row * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    """Each program takes a block of ids through `STEPS` blocks of columns, loading the next while it adds one."""
+    program, spans = tl.program_id(0).to(tl.int64), tl.cdiv(WIDTH, STEPS * BLOCK_WIDTH)
+    token = program // spans * BLOCK_IDS + tl.arange(0, BLOCK_IDS)[:, None]
     row, found = load_ids(ids + token * ids_stride, token < count, rows)
+    ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)
+    a_rows = lora_a + row * a_row_stride
+    a = tl.load(a_rows + ranks[None, :] * a_rank_stride, found & (ranks[None, :] < RANK), 0.0)
 
-    base = tl.load(weight + row * weight_row_stride + column * weight_column_stride, found & (column < WIDTH))
-    delta = tl.zeros((BLOCK_IDS, BLOCK_WIDTH), tl.float32)
-    for start in range(0, RANK, BLOCK_RANK):
-        k = start + tl.arange(0, BLOCK_RANK).to(tl.int64)
-        a = tl.load(lora_a + row * a_row_stride + k[None, :] * a_rank_stride, found & (k[None, :] < RANK), 0.0)
-        b_mask = (k[:, None] < RANK) & (column < WIDTH)
-        b = tl.load(lora_b + k[:, None] * b_rank_stride + column * b_column_stride, b_mask, 0.0)
-        delta = tl.dot(a.to(b.dtype), b, delta, input_precision="ieee")
+    for step in tl.range(STEPS, num_stages=3):
+        column = (program % spans * STEPS + step) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+        base = tl.load(weight + row * weight_row_stride + column * weight_column_stride, found & (column < WIDTH))
+        delta = tl.zeros((BLOCK_IDS, BLOCK_WIDTH), tl.float32)
+        for start in range(0, RANK, BLOCK_RANK):
+            k = start + ranks
+            if RANK > BLOCK_RANK:  # Otherwise the one block of `lora_a` serves every step.
+                a = tl.load(a_rows + k[None, :] * a_rank_stride, found & (k[None, :] < RANK), 0.0)
+            b_mask = (k[:, None] < RANK) & (column < WIDTH)
+            b = tl.load(lora_b + k[:, None] * b_rank_stride + column * b_column_stride, b_mask, 0.0)
+            delta = tl.dot(a.to(b.dtype), b, delta, input_precision="ieee")
+        result = base.to(tl.float32) + delta * tl.cast(scale, tl.float32)
+        tl.store(out + token * WIDTH + column, result, (token < count) & (column < WIDTH))
 
-    result = base.to(tl.float32) + delta * tl.cast(scale, tl.float32)
-    tl.store(out + token * WIDTH + column, result, (token < count) & (column < WIDTH))
+
+def _blocks(width: int, rank: int, element_size: int) -> tuple[int, int, int]:
+    """Ranks and columns in a block, and blocks for each program. Chosen on an H200, for bfloat16 and rank 16."""
+    block_rank = min(max(triton.next_power_of_2(rank), 16), 64)
+    row_bytes = min(512, 16384 // block_rank)  # Three blocks of `lora_b` are in shared memory at once.
+    block_width = min(max(triton.next_power_of_2(width), 16), row_bytes // element_size)
+    blocks = max(triton.cdiv(width, block_width), 1)
+    return block_rank, block_width, triton.cdiv(blocks, triton.cdiv(blocks, 8))
 
 
 @triton_op("fixed_inductor::lora_embedding", mutates_args=())
@@ -119,14 +136,13 @@ def _fused(
     rank, width = int(lora_b.size(0)), int(lora_b.size(1))
     out = weight.new_empty((*ids.shape, width), dtype=torch.promote_types(weight.dtype, lora_b.dtype))
     flat, count = ids.flatten(), ids.numel()
-    # Tiles of 16 ids by 1 KiB were the fastest on an H100.
-    block_ids, block_width = 16, min(max(triton.next_power_of_2(width), 16), 1024 // out.element_size())
-    tiles = (count + block_ids - 1) // block_ids * triton.cdiv(width, block_width)
+    block_rank, block_width, steps = _blocks(width, rank, out.element_size())
+    programs = (count + _BLOCK_IDS - 1) // _BLOCK_IDS * triton.cdiv(width, steps * block_width)
     with torch.cuda.device_of(ids):
-        wrap_triton(lora_embedding_kernel)[(tiles,)](
+        wrap_triton(lora_embedding_kernel)[(programs,)](
             out, flat, weight, lora_a, lora_b, scale, count, weight.size(0),
             *flat.stride(), *weight.stride(), *lora_a.stride(), *lora_b.stride(),
-            WIDTH=width, RANK=rank, BLOCK_IDS=block_ids, BLOCK_WIDTH=block_width, BLOCK_RANK=16,
+            WIDTH=width, RANK=rank, BLOCK_IDS=_BLOCK_IDS, BLOCK_WIDTH=block_width, BLOCK_RANK=block_rank, STEPS=steps,
         )  # fmt: skip
     return out
 

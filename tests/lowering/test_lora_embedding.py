@@ -63,7 +63,7 @@ def assert_exact_gradients(fn, dtype, needed=(True, True, True), **padding):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
-@pytest.mark.parametrize(("width", "rank"), [(1, 1), (40, 0), (64, 16), (33, 70), (1100, 8)])
+@pytest.mark.parametrize(("width", "rank"), [(1, 1), (40, 0), (64, 16), (300, 20), (133, 70), (2200, 8)])
 def test_values(kernel, dtype, width, rank):
     ids, tables = make_ids(3, 23), make_tables(width=width, rank=rank, dtype=dtype)
     out = kernel(ids, *tables, 0.3)

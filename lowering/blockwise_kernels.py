@@ -38,7 +38,7 @@ def quantize_triton(x: Tensor, block: BlockFormat, out: Layout) -> None:
     with torch.cuda.device_of(x):
         _quantize_kernel[(tiles,)](
             x, *x.shape, *x.stride(), out.codes, out.scales, *out.scales.stride(),
-            block.rows, block.columns, tile.rows, tile.columns, tile.rows_per_load, transposed,
+            block.rows, block.columns, tile.rows, tile.columns, tile.rows_per_load, 8 if transposed else 1,
             num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip
 
@@ -48,17 +48,17 @@ def _quantize_kernel(
     x: tl.tensor, height: tl.tensor, width: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, scale_row_stride: tl.tensor, scale_column_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
-    ROWS_PER_LOAD: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ROWS_PER_LOAD: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     DOWN: tl.constexpr = TILE_ROWS // BLOCK_ROWS
     ACROSS: tl.constexpr = TILE_COLUMNS // BLOCK_COLUMNS
     LIMIT: tl.constexpr = 448.0 if codes.dtype.element_ty == tl.float8e4nv else 57344.0
 
-    # Consecutive programs take tiles that are neighbours in the input's memory.
-    if TRANSPOSED:
-        tile_column, tile_row = _divmod(tl.program_id(0), tl.cdiv(height, TILE_ROWS))
-    else:
-        tile_row, tile_column = _divmod(tl.program_id(0), tl.cdiv(width, TILE_COLUMNS))
+    # Programs go down a band of tiles and then along it, so that both their reads and their writes are neighbours.
+    tile_row, tile_column = tl.swizzle2d(
+        0, tl.program_id(0), tl.cdiv(height, TILE_ROWS), tl.cdiv(width, TILE_COLUMNS), BAND
+    )
+    tile_row, tile_column = tile_row.to(tl.int64), tile_column.to(tl.int64)  # Large offsets overflow 32 bits.
     rows = tl.max_contiguous(tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS), ROWS_PER_LOAD)[:, None]
     columns = tile_column * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     inside = (rows < height) & (columns < width)
@@ -78,12 +78,6 @@ def _quantize_kernel(
     scale_columns = tile_column * ACROSS + tl.arange(0, ACROSS)[None, :]
     has_values = (scale_rows * BLOCK_ROWS < height) & (scale_columns * BLOCK_COLUMNS < width)
     tl.store(scales + scale_rows * scale_row_stride + scale_columns * scale_column_stride, scale, has_values)
-
-
-@triton.jit
-def _divmod(index: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Widened, since offsets into a large matrix overflow 32 bits."""
-    return (index // count).to(tl.int64), (index % count).to(tl.int64)
 
 
 @triton.jit

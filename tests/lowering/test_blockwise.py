@@ -51,7 +51,7 @@ def assert_matches_reference(outputs, x, format, dtype=E4M3):
 
 
 @every_format
-@pytest.mark.parametrize("shape", [(256, 128), (130, 161), (3, 50, 40), (1, 1), (200,)], ids=str)
+@pytest.mark.parametrize("shape", [(256, 128), (130, 1161), (3, 50, 40), (1, 1), (200,)], ids=str)
 def test_shapes(device, format, shape):
     x = sample(*shape).to(device)
     assert_matches_reference(quantize_blockwise(x, format, E4M3, True, True), x, format)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -89,23 +90,28 @@ def _long_graph(nodes: int) -> GraphModule:
     return GraphModule({}, chain)
 
 
-def _matching_time(nodes: int) -> float:
+def _matching_time(gm: GraphModule, passes: int) -> float:
+    """Mean seconds that the rules take over `gm`."""
     from fixed_inductor import FixedInductor
 
-    gm, backend = _long_graph(nodes), FixedInductor()
-    samples = []
-    for _ in range(REPEATS):
-        gc.collect()
-        start = time.perf_counter()
-        backend._pipeline.analyse(gm, [])
-        samples.append(time.perf_counter() - start)
+    backend = FixedInductor()
+    gc.collect()
+    start = time.perf_counter()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The backend warns that it did not see this graph's capture.
+        for _ in range(passes):
+            backend._pipeline.analyse(gm, [])
+    seconds = (time.perf_counter() - start) / passes
     if backend.findings or any(gap.kind == "rule failure" for gap in backend.not_analysed):
         raise RuntimeError(f"the graph is healthy, but got {backend.findings} and {backend.not_analysed}")
-    return min(samples)
+    return seconds
 
 
 def _matching_row() -> Row:
-    small, large = map(_matching_time, NODES)
+    # The sizes take turns, and each sample covers as many nodes, so that noise meets both alike.
+    graphs = {nodes: _long_graph(nodes) for nodes in NODES}
+    rounds = [[_matching_time(gm, max(NODES) // nodes) for nodes, gm in graphs.items()] for _ in range(REPEATS)]
+    small, large = map(min, zip(*rounds, strict=True))
     check = Check("at most 12x the time, for 10x the nodes", f"{large / small:.1f}x", large / small <= 12)
     return Row(f"matching, {NODES[1]} nodes", "s", large, {f"{NODES[0]} nodes": small}, checks=[check])
 

@@ -159,6 +159,7 @@ def spelling_of(target: Any) -> str:
             return f"{module}.{name}"
     if name.startswith("__"):
         name = name.strip("_")
+    name = name.removeprefix("prim_")  # How Dynamo 2.11 names the methods of a DTensor.
     return name.removeprefix("special_").removeprefix("linalg_")
 
 

@@ -21,14 +21,15 @@ def look_up(ids, table):
 class HalfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        mean = x.float().mean(-1, keepdim=True)
+        mean = x.float().mean(-1)
         ctx.save_for_backward(x, mean.to(x.dtype))
-        return (x.float() - mean).square().sum() / 2
+        return (x.float() - mean[:, None]).square().sum() / 2
 
     @staticmethod
     def backward(ctx, grad):
         x, mean = ctx.saved_tensors
-        return (grad * (x.float() - mean.float())).to(x.dtype)
+        # With no view between the casts, stock Inductor may drop them, and be right by accident.
+        return (grad * (x.float() - mean[:, None].float())).to(x.dtype)
 
 
 def half_squares(x):

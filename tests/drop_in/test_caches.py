@@ -40,9 +40,7 @@ def run(module, stage, backend):
     torch.compiler.reset()
     counters.clear()
     if stage == "joint":
-        # Or stock Inductor may drop the cast, and be right by accident.
-        compiled = torch.compile(module.half_squares, backend=backend, options={"emulate_precision_casts": True})
-        is_right = torch.equal(gradient(compiled, ROW), CENTRED)
+        is_right = torch.equal(gradient(torch.compile(module.half_squares, backend=backend), ROW), CENTRED)
     else:
         is_right = torch.equal(torch.compile(module.log_sigmoid, backend=backend)(MARGINS), LOG_SIGMOID)
     return is_right, counters["aot_autograd"]["autograd_cache_hit"] == 1

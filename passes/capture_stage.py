@@ -168,7 +168,7 @@ def _retry_on_failure(original: Callable[..., Any], tx: Any) -> Any:
     """Catches the uses of integers that `SkippedCasts` does not know."""
     try:
         return original(tx)
-    except torch._dynamo.exc.TorchRuntimeError:
+    except (torch._dynamo.exc.TorchRuntimeError, IndexError):  # torch 2.16 does not wrap an IndexError.
         if (trace := _trace_of(tx.output)) and trace.skipped.casts:
             _restart_keeping(tx, trace.skipped.casts, _FAILS)
         raise

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.timing import Check, Row, copy_bandwidth, gpu_time, peak_memory, show, wall_time
+from benchmarks.timing import Check, Row, copy_time, gpu_time, peak_memory, show, wall_time
 from fixed_inductor import fixed_inductor
 
 IDS = 8192
@@ -73,7 +73,7 @@ def lora_rows() -> list[Row]:
         return torch.autograd.grad(lookup(ids), (module.a, module.b), out)
 
     training, peer = gpu_time(partial(step, ours)), gpu_time(partial(step, mended))
-    work, floor = f"LoRA lookup, bf16, {rows} x {WIDTH}, rank {rank}, {IDS} ids", 2e6 * out.nbytes / copy_bandwidth()
+    work, floor = f"LoRA lookup, bf16, {rows} x {WIDTH}, rank {rank}, {IDS} ids", copy_time(2 * out.nbytes)
     return [
         Row(work, "us", forward, peers, floor, [speedup(1.8, forward, peers[MENDED], MENDED)]),
         Row(
@@ -102,7 +102,7 @@ def nf4_rows() -> list[Row]:
     peak, peers_peak = measure(lambda fn: peak_memory(fn) / 1024, one)
 
     bytes_moved = IDS * WIDTH * (0.5 + 4 / module.weight.blocksize + 2)  # codes, scales and output
-    floor, output = 1e6 * bytes_moved / copy_bandwidth(), ours(one).nbytes / 1024
+    floor, output = copy_time(bytes_moved), ours(one).nbytes / 1024
     bandwidth = Check("at least 85% of copy bandwidth", f"{floor / busy:.0%}", floor / busy >= 0.85)
     memory = Check("within 64 KiB of the output", f"{peak - output:g} KiB over", peak - output <= 64)
     work = f"NF4 lookup, fp16, {rows} x {WIDTH}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchao.prototype.blockwise_fp8_training import kernels as torchao_kernels  # type: ignore[import-untyped]
 
-from benchmarks.timing import Check, Row, copy_bandwidth, gpu_time, peak_memory, show
+from benchmarks.timing import Check, Row, copy_time, gpu_time, peak_memory, show
 from fixed_inductor import fixed_inductor
 from fixed_inductor.lowering.blockwise import quantize_blockwise
 
@@ -75,7 +75,7 @@ def _stack_and_requantize() -> Row:
             "stock Inductor, source mended": stock_time,
             "eager, source mended": gpu_time(lambda: mended(weights, scales)),
         },
-        floor=_floor(2 * sum(weight.nbytes for weight in weights)),
+        floor=copy_time(2 * sum(weight.nbytes for weight in weights)),
         checks=[
             _same_bits("the mended source in eager mode", ours()[0], mended(weights, scales)[0]),
             _ratio("at least {}x as fast as stock Inductor on the mended source", stock_time / time, operator.ge, 1.7),
@@ -109,7 +109,7 @@ def _columnwise_quantize() -> list[Row]:
     size_check = _ratio("at most {}x the memory of making both layouts", size / sizes[both], operator.le, 0.5)
     work = f"column-wise 128-block FP8 from bf16, {TOKENS} x {HIDDEN}"
     return [
-        Row(work, "us", time, times, _floor(x.nbytes + result_bytes), time_checks),
+        Row(work, "us", time, times, copy_time(x.nbytes + result_bytes), time_checks),
         Row(f"{work}, peak memory", "MiB", size, sizes, result_bytes / MIB, [size_check]),
     ]
 
@@ -144,10 +144,6 @@ def _compile(fn: Callable[..., Any], backend: Callable[..., Any] | str, *args: o
 
 def _error(actual: Tensor, exact: Tensor) -> float:
     return ((actual - exact).norm() / exact.norm()).item()
-
-
-def _floor(traffic: int) -> float:
-    return traffic / copy_bandwidth() * 1e6
 
 
 def _ratio(target: str, ratio: float, compare: Callable[[float, float], bool], bound: float) -> Check:

@@ -10,7 +10,7 @@ import torch
 from liger_kernel.ops.sparsemax import LigerSparsemaxFunction  # type: ignore[import-untyped]
 from torch import Tensor
 
-from benchmarks.timing import Check, Row, copy_bandwidth, gpu_time, show
+from benchmarks.timing import Check, Row, copy_time, gpu_time, show
 from fixed_inductor import fixed_inductor
 
 SHAPES = ((8192, 4096), (1024, 32768))
@@ -61,7 +61,7 @@ def measure(fn: Callable[[Tensor], Tensor], backend: Any, shape: tuple[int, int]
     is_right = torch.allclose(backward().double(), (upstream.double() - mean) * support, rtol=2**-8, atol=2e-6)
     moved = sum(tensor.nbytes for tensor in (*y.grad_fn.saved_tensors, upstream, x))
     accuracy = Check("within one rounding of float64", "yes" if is_right else "no", is_right)
-    return Backward(gpu_time(backward), moved / copy_bandwidth() * 1e6, accuracy)
+    return Backward(gpu_time(backward), copy_time(moved), accuracy)
 
 
 def liger(shape: tuple[int, int]) -> Row:
@@ -80,7 +80,7 @@ def aten(shape: tuple[int, int]) -> Row:
     if shape == SHAPES[0]:
         # The target counts the output, its gradient and the result, which is what a sparsemax kernel moves. Inductor
         # saves only a mask of the output, so the share of the bytes that it does move is lower, and is given too.
-        share = 3 * math.prod(shape) * torch.bfloat16.itemsize / copy_bandwidth() * 1e6 / ours.time
+        share = copy_time(3 * math.prod(shape) * torch.bfloat16.itemsize) / ours.time
         measured = f"{share:.1%}; {ours.floor / ours.time:.1%} for the bytes moved, as only a mask is saved"
         checks.append(Check("at least 90% of copy bandwidth, for three bf16 tensors", measured, share >= 0.9))
     work = f"ATen sparsemax backward, bf16, {shape[0]} x {shape[1]}"

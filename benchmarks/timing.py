@@ -84,6 +84,11 @@ def copy_bandwidth() -> float:
     return 2 * _COPY_BYTES / gpu_time(lambda: target.copy_(source)) * 1e6
 
 
+def copy_time(traffic: float) -> float:
+    """How long it takes to move that many bytes, at the rate of a large copy."""
+    return traffic / copy_bandwidth() * 1e6
+
+
 def show(rows: Iterable[Row]) -> None:
     """Print each row, with its peers and its targets."""
     for row in rows:

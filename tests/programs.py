@@ -37,6 +37,18 @@ def half_squares(x):
     return HalfSquares.apply(x)
 
 
+class Centre(torch.autograd.Function):
+    """Its backward alone has a defect."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - grad.float().mean(-1, keepdim=True).to(grad.dtype)
+
+
 def gradient(fn, x):
     x = x.clone().requires_grad_()
     return torch.autograd.grad(fn(x), x)[0]

@@ -2,10 +2,12 @@ import random
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from programs import Centre
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
@@ -62,15 +64,6 @@ def test_code_behind_a_defect_is_analysed():
 
 
 def test_a_hand_written_backward_is_analysed():
-    class Centre(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad - grad.float().mean(-1, keepdim=True).to(grad.dtype)
-
     x = torch.randn(2, 8, dtype=torch.bfloat16, requires_grad=True)
     assert rules(scan(lambda x: Centre.apply(x), x)) == ["premature-downcast"]
     assert x.grad is None
@@ -186,15 +179,7 @@ def test_bad_models_get_a_clear_error():
 POOLING_BESIDE_A_CUSTOM_BACKWARD = """
 import torch
 from fixed_inductor import scan
-
-class Centre(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad - grad.mean(-1, keepdim=True)
+from programs import Centre
 
 x = torch.randn(2, 3, 8, dtype=torch.bfloat16, requires_grad=True)
 print(*(finding.rule for finding in scan(lambda x: torch.nn.functional.max_pool1d(Centre.apply(x), 2), x)))
@@ -202,5 +187,6 @@ print(*(finding.rule for finding in scan(lambda x: torch.nn.functional.max_pool1
 
 
 def test_in_a_process_that_has_compiled_nothing():
-    output = subprocess.check_output([sys.executable, "-c", POOLING_BESIDE_A_CUSTOM_BACKWARD], text=True)
+    command = [sys.executable, "-c", POOLING_BESIDE_A_CUSTOM_BACKWARD]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert output.split() == ["premature-downcast"]

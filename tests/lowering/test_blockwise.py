@@ -200,3 +200,10 @@ def test_more_values_than_int32_counts():
     outputs = quantize_blockwise(tail.repeat(4097, 1), "1x128", E4M3, True, True)
     last = [outputs[0][-128:], outputs[1][-128:], outputs[2][:, -128:], outputs[3][:, -1:]]
     assert_matches_reference(last, tail, "1x128")
+
+
+@pytest.mark.gpu
+@every_format
+def test_rows_further_apart_than_int32_counts(format):
+    x = torch.empty_strided((40, 48), (2**26, 1), dtype=torch.bfloat16, device="cuda").copy_(sample(40, 48))
+    assert_matches_reference(quantize_blockwise(x, format, E4M3, True, True), x, format)

@@ -33,7 +33,7 @@ def describe(launcher: KernelInterface, arguments: dict[str, Any]) -> Kernel:
     if not (function := read(launcher)):
         raise UnreadableKernel(f"a {type(launcher).__name__} is not a plain @triton.jit function")
 
-    known = {}
+    known, integers = {}, {}
     for name, parameter in inspect.signature(launcher.fn).parameters.items():
         value, *others = (config.get(name, arguments.get(name, parameter.default)) for config in tuned)
         if name in computed or value is parameter.empty or any(other is not value for other in others):
@@ -46,7 +46,9 @@ def describe(launcher: KernelInterface, arguments: dict[str, Any]) -> Kernel:
             known[name] = Constant(value)
         elif parameter.annotation is parameter.empty or not isinstance(value, float):
             known[name] = scalar_type(value)
-    return Kernel(function, {name: fact for name, fact in known.items() if fact is not None}, read)
+            if type(value) is int:
+                integers[name] = value
+    return Kernel(function, {name: fact for name, fact in known.items() if fact is not None}, integers, read)
 
 
 def read(jitted: object) -> Function | None:

@@ -21,6 +21,7 @@ from fixed_inductor.passes.review import Gap, Review
 from fixed_inductor.patterns.core.location import Location, user_frames
 from fixed_inductor.patterns.core.rule import Rule
 from fixed_inductor.patterns.kernels import Kernel, KernelDefect
+from fixed_inductor.patterns.kernels.loop_bounds import loop_bounds, pin
 from fixed_inductor.patterns.kernels.rewrite import rewrite
 from fixed_inductor.patterns.kernels.source import UnreadableKernel
 
@@ -34,6 +35,7 @@ def run(gm: GraphModule, review: Review) -> None:
         launched_at = user_frames(node.stack_trace)
         try:
             kernel = describe(launcher, arguments_of(node))
+            bounds = loop_bounds(kernel)
         except UnreadableKernel as error:
             _skip(review, launched_at[0], error)
             continue
@@ -41,9 +43,9 @@ def run(gm: GraphModule, review: Review) -> None:
         if kernel.function.location.filename.startswith(REPAIRED):
             continue
         active = [rule for rule in rules if not review.is_silenced(rule, launched_at)]
-        key = (id(kernel.function.jitted), repr((kernel.arguments, [rule.name for rule in active])))
+        key = (id(kernel.function.jitted), repr((kernel.arguments, bounds, [rule.name for rule in active])))
         if key not in repairs:
-            repairs[key] = _review(kernel, active, review)
+            repairs[key] = _review(kernel, bounds, active, review)
         if repaired := repairs[key]:
             node.update_kwarg("kernel_idx", kernel_side_table.add_kernel(rewrap(launcher, repaired)))
             module.recompile()
@@ -56,7 +58,7 @@ def _launches(gm: GraphModule) -> Iterator[tuple[GraphModule, Node]]:
                 yield from ((module, node) for node in module.graph.find_nodes(op="call_function", target=target))
 
 
-def _review(kernel: Kernel, rules: list[Rule], review: Review) -> KernelInterface | None:
+def _review(kernel: Kernel, bounds: dict[str, int], rules: list[Rule], review: Review) -> KernelInterface | None:
     """Records what the rules find, and returns the repaired function if there is one."""
     at = kernel.function.location
     repaired = None
@@ -69,7 +71,7 @@ def _review(kernel: Kernel, rules: list[Rule], review: Review) -> KernelInterfac
             fixes = [defect for defect in defects if review.may_fix(rule) and not defect.doubt]
             diffs = [rewrite(defect.edits).diff if defect.edits else "" for defect in defects]
             if fixes:
-                repaired = build(rewrite(edit for defect in applied + fixes for edit in defect.edits))
+                repaired = build(pin(rewrite(edit for defect in applied + fixes for edit in defect.edits), bounds))
         except UnreadableKernel as error:
             _skip(review, at, error)
         except Exception as error:

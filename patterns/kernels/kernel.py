@@ -20,6 +20,8 @@ class Kernel:
     function: Function
     #: The type of each argument, or its value if it is a constexpr. One that is missing here is not known.
     arguments: Mapping[str, tl.dtype | Constant]
+    #: The value of each integer argument that is not a constexpr, but is the same on every run of the graph.
+    integers: Mapping[str, int]
     read: Reader
 
     @cached_property

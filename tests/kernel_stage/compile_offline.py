@@ -42,6 +42,15 @@ def check_types():
         assert not any("f16" in dtype for dtype in subtractions), kernel
 
 
+def check_loop_bounds():
+    def loops(kernel):
+        signature = {"x_ptr": "*fp16", "out_ptr": "*fp16", "n": "i32", "offset": "i32"}
+        return triton.compile(ASTSource(kernel, signature), TARGET).asm["ttir"].count("scf.for")
+
+    repaired, _ = reviewed(defective.looped, arguments_for(defective.looped, close_rows(torch.float16), n=8))
+    assert (loops(defective.looped), loops(repaired)) == (2, 0)
+
+
 def check_options():
     kernel = triton.jit(defective.widened_again.fn, do_not_specialize=["n"], debug=True)
     repaired, _ = reviewed(kernel, arguments_for(kernel, close_rows(torch.bfloat16)))
@@ -66,5 +75,6 @@ def check_cache_keys():
 
 if __name__ == "__main__":
     check_types()
+    check_loop_bounds()
     check_options()
     check_cache_keys()

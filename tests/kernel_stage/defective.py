@@ -87,6 +87,20 @@ def accumulated_without_a_reduction(x_ptr, out_ptr, N: tl.constexpr):
 
 
 @triton.jit
+def looped(x_ptr, out_ptr, n, offset=0):
+    """Its loops run to an argument."""
+    start = offset + tl.program_id(0) * n
+    running = 0.0
+    for block in range(tl.cdiv(n, 8)):
+        columns = block * 8 + tl.arange(0, 8)
+        running += tl.sum(tl.load(x_ptr + start + columns, columns < n, 0.0).to(tl.float32))
+    mean = (running / n).to(x_ptr.dtype.element_ty)  # here
+    for block in range(0, n, 8):
+        columns = block + tl.arange(0, 8)
+        tl.store(out_ptr + start + columns, tl.load(x_ptr + start + columns, columns < n) - mean, columns < n)
+
+
+@triton.jit
 def rounded_sum(x_ptr, out_ptr, N: tl.constexpr):
     x = tl.load(row(x_ptr, N))
     rounded = tl.sum(x.to(tl.float32)).to(tl.float16)  # here

@@ -47,7 +47,7 @@ def read(helper):
 
 def in_bfloat16(function):
     """A launch in which each argument that is used as a pointer, or as a dtype, has bf16 for it."""
-    values = Kernel(function, {}, read).values
+    values = Kernel(function, {}, {}, read).values
     names = dict(zip(values, (parameter.arg for parameter in function.parse().args.args), strict=False))
     stores = [value.inputs[0] for value in values if value.inputs and value.inputs[0].op is Op.CAST]
     accesses = [value for value in values if value.op is Op.LOAD] + [cast for cast in stores if not cast.site]
@@ -55,7 +55,7 @@ def in_bfloat16(function):
     dtypes = {ast.unparse(value.dtype_site.node) for value in values if value.dtype_site}
     arguments = {name: Constant(tl.bfloat16) for name in names.values() if name in dtypes}
     arguments |= {names[base]: tl.pointer_type(tl.bfloat16) for base in bases if base in names}
-    return Kernel(function, arguments, read)
+    return Kernel(function, arguments, {}, read)
 
 
 def survey(package):

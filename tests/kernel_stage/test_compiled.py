@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 from fixed_inductor import FixedInductor
-from kernel_stage.defective import in_helpers, widened_again
+from kernel_stage.defective import in_helpers, looped, widened_again
 from kernel_stage.support import COLUMNS, ROWS, centred, close_rows
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +58,19 @@ def test_liger_sparsemax_rounds_once(dtype):
 
     assert within_one_rounding(torch.compile(liger_sparsemax(), backend=FixedInductor(), fullgraph=True))
     assert not within_one_rounding(liger_sparsemax())
+
+
+@pytest.mark.parametrize("dynamic", [False, None, True])
+def test_loop_bounds_follow_the_shape(dynamic):
+    def centre(x):
+        out = torch.empty_like(x)
+        looped[(ROWS,)](x, out, x.size(1), 0)
+        return out
+
+    compiled = torch.compile(centre, backend=FixedInductor(), fullgraph=True, dynamic=dynamic)
+    for columns in (32, 8, 16, 1):
+        x = close_rows(torch.bfloat16)[:, :columns].contiguous()
+        assert torch.equal(compiled(x).double(), centred(x))
 
 
 def test_liger_softmax():

@@ -12,6 +12,10 @@ from fixed_inductor.patterns.core.location import Location
 from kernel_stage import defective
 from kernel_stage.support import COLUMNS, DEVICE, ROWS, arguments_for, centred, close_rows, output_of, reviewed
 
+has_loop_bounds = pytest.mark.skipif(
+    DEVICE == "cpu" and triton.__version__.startswith("3.6"), reason="this interpreter fails on a loop's tensor bound"
+)
+
 
 @pytest.mark.parametrize("kernel", defective.CENTRING, ids=lambda kernel: kernel.__name__)
 def test_repair_is_exact(kernel):
@@ -51,9 +55,16 @@ def test_random_rows_are_rounded_once(kernel, reference):
     assert not within_one_rounding(kernel)
 
 
-@pytest.mark.skipif(
-    DEVICE == "cpu" and triton.__version__.startswith("3.6"), reason="this interpreter fails on a loop's tensor bound"
-)
+@has_loop_bounds
+@pytest.mark.parametrize("columns", [1, 8, 32])
+def test_loops_that_run_to_an_argument(columns):
+    x = close_rows(torch.float16)[:, :columns].contiguous()
+    arguments = arguments_for(defective.looped, x, n=columns)
+    repaired, _ = reviewed(defective.looped, arguments)
+    assert torch.equal(output_of(repaired, arguments), centred(x))
+
+
+@has_loop_bounds
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_liger_sparsemax_backward(dtype):
     from liger_kernel.ops.sparsemax import _sparsemax_backward_kernel as kernel

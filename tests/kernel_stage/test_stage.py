@@ -4,11 +4,12 @@ import torch
 import triton
 import triton.language as tl
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fixed_inductor import FixedInductor
 from fixed_inductor.passes import cache
 from fixed_inductor.passes.joint_stage import JointStage
-from kernel_stage.defective import in_helpers, row, stored_in_a_branch_not_taken, widened_again
+from kernel_stage.defective import in_helpers, looped, row, stored_in_a_branch_not_taken, widened_again
 from kernel_stage.support import (
     COLUMNS,
     KernelRule,
@@ -65,6 +66,25 @@ def test_each_dtype_is_analysed_once_in_all_subgraphs():
     assert rule.calls == 2 and len(review.findings) == 1
     assert launched_by(first) is launched_by(second) is not widened_again
     assert launched_by(wide) is widened_again
+
+
+def test_launches_share_a_copy_unless_a_loop_bound_differs():
+    x = close_rows(torch.float16)
+    launches = [graph_of(looped, arguments_for(looped, x, n=n, offset=at)) for n, at in ((16, 2), (16, 4), (8, 2))]
+    review = review_of(parent_of(*launches))
+    first, moved, shorter = map(launched_by, launches)
+
+    assert len(review.findings) == 1
+    assert first is moved and len({first, shorter, looped}) == 3
+
+
+def test_a_symbolic_loop_bound_stays_an_argument():
+    def source(n):
+        repaired, _ = reviewed(looped, arguments_for(looped, close_rows(torch.float16), n=n))
+        return inspect.getsource(repaired.fn)
+
+    assert "n = n" in source(COLUMNS)
+    assert "n = n" not in source(ShapeEnv().create_unbacked_symint())
 
 
 def test_joint_graph():

@@ -63,8 +63,8 @@ def mask_overflow(mended: bool, scores: Tensor, future: Tensor, padding: Tensor)
 def _row(rule: str, work: str, program: Callable[..., object], *inputs: Tensor) -> Row:
     torch.compiler.reset()
     backend = FixedInductor(opt_in=["narrow-positions"])
-    ours = gpu_time(partial(torch.compile(program, backend=backend, fullgraph=True), False, *inputs), calls=30)
-    stock = gpu_time(partial(torch.compile(program, fullgraph=True), True, *inputs), calls=30)
+    ours = gpu_time(partial(torch.compile(program, backend=backend, fullgraph=True), False, *inputs))
+    stock = gpu_time(partial(torch.compile(program, fullgraph=True), True, *inputs))
     if [(finding.rule, finding.fixed) for finding in backend.findings] != [(rule, True)]:
         raise RuntimeError(f"expected one repair by {rule}, got {backend.findings}")
     check = Check("at most 1.05x the mended source's time", f"{ours / stock:.3f}x", ours / stock <= 1.05)

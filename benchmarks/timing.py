@@ -38,7 +38,7 @@ class Row:
     checks: list[Check] = field(default_factory=list)
 
 
-def gpu_time(fn: Work, calls: int = 10) -> float:
+def gpu_time(fn: Work, calls: int = 30) -> float:
     """Mean time that one call keeps the GPU busy, summed from the profiler, with L2 flushed before each call."""
     _warm_up(fn)
     # The flush is told apart by its kernel's name, so it is an operation that no benchmark has a use for.

@@ -17,6 +17,10 @@ WIDTH = 4096
 SHIPPED = "stock Inductor, as shipped"
 MENDED = "stock Inductor, source mended"
 SHALLOW = "stock Inductor, shallow copy"
+OTHER_ADAPTERS = [
+    *(("bf16", torch.bfloat16, rank) for rank in (8, 64, 128, 256)),
+    *(("fp32", torch.float32, rank) for rank in (16, 64)),
+]
 
 Lookup = Callable[[Tensor], Tensor]
 
@@ -24,9 +28,9 @@ Lookup = Callable[[Tensor], Tensor]
 class LoraEmbedding(nn.Module):
     """A frozen table with a trainable adapter. `forward` has the defect and `mended` does not."""
 
-    def __init__(self, rows: int, rank: int) -> None:
+    def __init__(self, rows: int, rank: int, dtype: torch.dtype = torch.bfloat16) -> None:
         super().__init__()
-        randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+        randn = partial(torch.randn, device="cuda", dtype=dtype)
         self.base = nn.Embedding.from_pretrained(randn(rows, WIDTH))
         self.a = nn.Parameter(0.1 * randn(rank, rows))
         self.b = nn.Parameter(0.1 * randn(WIDTH, rank))
@@ -82,6 +86,20 @@ def lora_rows() -> list[Row]:
     ]
 
 
+def other_adapter(name: str, dtype: torch.dtype, rank: int) -> Row:
+    """An adapter that has no target, to show where the one kernel stops paying."""
+    torch.compiler.reset()
+    rows = 32000
+    module, ids = LoraEmbedding(rows, rank, dtype), torch.randint(rows, (IDS,), device="cuda")
+    ours, mended = torch.compile(module, backend=fixed_inductor), torch.compile(module.mended)
+    with torch.no_grad():
+        out = ours(ids)
+        torch.testing.assert_close(out, mended(ids), rtol=2e-2, atol=2e-2)
+        time, peer = gpu_time(partial(ours, ids)), gpu_time(partial(mended, ids))
+    work = f"LoRA lookup, {name}, {rows} x {WIDTH}, rank {rank}, {IDS} ids"
+    return Row(work, "us", time, {MENDED: peer})
+
+
 def nf4_rows() -> list[Row]:
     rows = 65536
     module = bnb.nn.EmbeddingNF4(rows, WIDTH, dtype=torch.float16, device="cuda").to("cuda")
@@ -125,7 +143,7 @@ def run() -> list[Row]:
     torch.compiler.reset()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the defects here are deliberate
-        return lora_rows() + nf4_rows()
+        return [*lora_rows(), *(other_adapter(*adapter) for adapter in OTHER_ADAPTERS), *nf4_rows()]
 
 
 if __name__ == "__main__":

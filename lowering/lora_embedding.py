@@ -1,6 +1,6 @@
 """An embedding lookup plus its low-rank delta, as one kernel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,27 @@ from torch.library import triton_op, wrap_triton
 
 from fixed_inductor.lowering.ids import check_ids, load_ids
 
-_BLOCK_IDS = 16
+
+class _Blocks(NamedTuple):
+    ids: int
+    width: int
+    rank: int
+    steps: int  # Blocks of columns for each program. More of them share the cost of gathering `lora_a`.
+
+
+# By the size of an output element: the first entry that holds the whole rank, or else the last, which loops over it.
+# Chosen on an H200, among those that need less than the 99 KiB of shared memory that consumer cards have.
+_BLOCKS = {
+    2: (
+        _Blocks(ids=16, width=256, rank=16, steps=8),
+        _Blocks(ids=32, width=128, rank=32, steps=8),
+        _Blocks(ids=32, width=128, rank=64, steps=32),
+        _Blocks(ids=32, width=128, rank=128, steps=32),
+        _Blocks(ids=32, width=64, rank=256, steps=64),
+        _Blocks(ids=32, width=128, rank=64, steps=1),
+    ),
+    4: (_Blocks(ids=64, width=128, rank=16, steps=8), _Blocks(ids=64, width=128, rank=16, steps=1)),
+}
 
 
 def lora_embedding(
@@ -87,8 +107,8 @@ def lora_embedding_kernel(
     weight_column_stride: tl.tensor,
     a_row_stride: tl.tensor,
     a_rank_stride: tl.tensor,
-    b_rank_stride: tl.tensor,
-    b_column_stride: tl.tensor,
+    B_RANK_STRIDE: tl.constexpr,  # Triton finds the alignment of an argument only if it is a multiple of 16.
+    B_COLUMN_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK_IDS: tl.constexpr,
@@ -113,19 +133,21 @@ def lora_embedding_kernel(
             if RANK > BLOCK_RANK:  # Otherwise the one block of `lora_a` serves every step.
                 a = tl.load(a_rows + k[None, :] * a_rank_stride, found & (k[None, :] < RANK), 0.0)
             b_mask = (k[:, None] < RANK) & (column < WIDTH)
-            b = tl.load(lora_b + k[:, None] * b_rank_stride + column * b_column_stride, b_mask, 0.0)
+            b = tl.load(lora_b + k[:, None] * B_RANK_STRIDE + column * B_COLUMN_STRIDE, b_mask, 0.0)
             delta = tl.dot(a.to(b.dtype), b, delta, input_precision="ieee")
         result = base.to(tl.float32) + delta * tl.cast(scale, tl.float32)
         tl.store(out + token * WIDTH + column, result, (token < count) & (column < WIDTH))
 
 
-def _blocks(width: int, rank: int, element_size: int) -> tuple[int, int, int]:
-    """Ranks and columns in a block, and blocks for each program. Chosen on an H200, for bfloat16 and rank 16."""
-    block_rank = min(max(triton.next_power_of_2(rank), 16), 64)
-    row_bytes = min(512, 16384 // block_rank)  # Three blocks of `lora_b` are in shared memory at once.
-    block_width = min(max(triton.next_power_of_2(width), 16), row_bytes // element_size)
-    blocks = max(triton.cdiv(width, block_width), 1)
-    return block_rank, block_width, triton.cdiv(blocks, triton.cdiv(blocks, 8))
+def _blocks(width: int, rank: int, out: Tensor) -> _Blocks:
+    """The tuned blocks, cut down for a narrow table, with the steps shared evenly among programs."""
+    choices = _BLOCKS[out.element_size()]
+    if out.is_cuda and torch.cuda.get_device_capability(out.device) < (8, 0):  # These may have only 64 KiB.
+        choices = tuple(choice for choice in choices if choice.rank <= 64)
+    blocks = next((choice for choice in choices if rank <= choice.rank), choices[-1])
+    block_width = min(max(triton.next_power_of_2(width), 16), blocks.width)
+    across = max(triton.cdiv(width, block_width), 1)
+    return blocks._replace(width=block_width, steps=triton.cdiv(across, triton.cdiv(across, blocks.steps)))
 
 
 @triton_op("fixed_inductor::lora_embedding", mutates_args=())
@@ -136,13 +158,13 @@ def _fused(
     rank, width = int(lora_b.size(0)), int(lora_b.size(1))
     out = weight.new_empty((*ids.shape, width), dtype=torch.promote_types(weight.dtype, lora_b.dtype))
     flat, count = ids.flatten(), ids.numel()
-    block_rank, block_width, steps = _blocks(width, rank, out.element_size())
-    programs = (count + _BLOCK_IDS - 1) // _BLOCK_IDS * triton.cdiv(width, steps * block_width)
+    blocks = _blocks(width, rank, out)
+    programs = (count + blocks.ids - 1) // blocks.ids * triton.cdiv(width, blocks.steps * blocks.width)
     with torch.cuda.device_of(ids):
         wrap_triton(lora_embedding_kernel)[(programs,)](
             out, flat, weight, lora_a, lora_b, scale, count, weight.size(0),
-            *flat.stride(), *weight.stride(), *lora_a.stride(), *lora_b.stride(),
-            WIDTH=width, RANK=rank, BLOCK_IDS=_BLOCK_IDS, BLOCK_WIDTH=block_width, BLOCK_RANK=block_rank, STEPS=steps,
+            *flat.stride(), *weight.stride(), *lora_a.stride(), *map(int, lora_b.stride()), WIDTH=width, RANK=rank,
+            BLOCK_IDS=blocks.ids, BLOCK_WIDTH=blocks.width, BLOCK_RANK=blocks.rank, STEPS=blocks.steps,
         )  # fmt: skip
     return out
 

@@ -63,7 +63,9 @@ def assert_exact_gradients(fn, dtype, needed=(True, True, True), **padding):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
-@pytest.mark.parametrize(("width", "rank"), [(1, 1), (40, 0), (64, 16), (300, 20), (133, 70), (2200, 8)])
+@pytest.mark.parametrize(
+    ("width", "rank"), [(1, 1), (40, 0), (64, 16), (300, 20), (4200, 40), (133, 70), (200, 130), (300, 260), (2200, 8)]
+)
 def test_values(kernel, dtype, width, rank):
     ids, tables = make_ids(3, 23), make_tables(width=width, rank=rank, dtype=dtype)
     out = kernel(ids, *tables, 0.3)
@@ -194,6 +196,14 @@ tables = [torch.ones(shape, device="cuda") for shape in ((11, 40), (11, 4), (4, 
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "device-side assert" in result.stderr
     assert "embedding id out of range" in result.stdout + result.stderr
+
+
+@pytest.mark.gpu
+def test_a_high_rank_on_a_card_with_little_shared_memory(monkeypatch):
+    out = torch.empty(0, dtype=torch.float16, device=DEVICE)
+    for capability, block_rank in (((8, 6), 128), ((7, 5), 64)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, answer=capability: answer)
+        assert module._blocks(4096, 128, out).rank == block_rank
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.timing import Check, Row, copy_time, gpu_time, peak_memory, show, wall_time
+from benchmarks.timing import Check, Row, copy_time, gpu_time, peak_memory, show, wall_times
 from fixed_inductor import fixed_inductor
 
 IDS = 8192
@@ -116,7 +116,8 @@ def nf4_rows() -> list[Row]:
         return how(partial(ours, ids)), {name: how(partial(peer, ids)) for name, peer in peers.items()}
 
     busy, peers_busy = measure(gpu_time, many)
-    wall, peers_wall = measure(wall_time, one)
+    wall, *walls = wall_times([partial(lookup, one) for lookup in (ours, *peers.values())])
+    peers_wall = dict(zip(peers, walls, strict=True))
     peak, peers_peak = measure(lambda fn: peak_memory(fn) / 1024, one)
 
     bytes_moved = IDS * WIDTH * (0.5 + 4 / module.weight.blocksize + 2)  # codes, scales and output

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -55,16 +55,21 @@ def gpu_time(fn: Work, calls: int = 30) -> float:
     return sum(event.device_time for event in measured) / calls
 
 
-def wall_time(fn: Work, calls: int = 200) -> float:
-    """Median time from the start of one call until the GPU has finished it."""
-    _warm_up(fn)
-    samples = []
-    for _ in range(calls):
-        start = time.perf_counter()
-        fn()
-        torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e6
+def wall_times(works: Sequence[Work], turns: int = 20, calls: int = 100) -> list[float]:
+    """For each, the median time from the start of one call until the GPU has finished it.
+
+    They take turns, so that a slow spell of the host falls on all alike.
+    """
+    samples: list[list[float]] = [[] for _ in works]
+    for _ in range(turns):
+        for fn, own in zip(works, samples, strict=True):
+            _warm_up(fn)
+            for _ in range(calls):
+                start = time.perf_counter()
+                fn()
+                torch.cuda.synchronize()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) * 1e6 for own in samples]
 
 
 def peak_memory(fn: Work) -> int:

@@ -21,21 +21,21 @@ from fixed_inductor.passes.review import Gap, Review
 from fixed_inductor.patterns.core.location import Location, user_frames
 from fixed_inductor.patterns.core.rule import Rule
 from fixed_inductor.patterns.kernels import Kernel, KernelDefect
-from fixed_inductor.patterns.kernels.loop_bounds import loop_bounds, pin
-from fixed_inductor.patterns.kernels.rewrite import rewrite
+from fixed_inductor.patterns.kernels.loop_bounds import pin_loop_bounds
+from fixed_inductor.patterns.kernels.rewrite import Rewritten, rewrite
 from fixed_inductor.patterns.kernels.source import UnreadableKernel
 
 
 def run(gm: GraphModule, review: Review) -> None:
     """Reviews each kernel that `gm` or a graph inside it launches. Takes Dynamo's graph or the joint one."""
     rules = [rule for rule in review.policy.rules if type(rule).check_kernel is not Rule.check_kernel]
-    repairs: dict[tuple[int, str], KernelInterface | None] = {}
+    repairs: dict[tuple[int, str], Rewritten | None] = {}
+    copies: dict[tuple[tuple[int, str], str], KernelInterface] = {}
     for module, node in _launches(gm) if rules else ():
         launcher = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])  # type: ignore[arg-type]
         launched_at = user_frames(node.stack_trace)
         try:
             kernel = describe(launcher, arguments_of(node))
-            bounds = loop_bounds(kernel)
         except UnreadableKernel as error:
             _skip(review, launched_at[0], error)
             continue
@@ -43,11 +43,14 @@ def run(gm: GraphModule, review: Review) -> None:
         if kernel.function.location.filename.startswith(REPAIRED):
             continue
         active = [rule for rule in rules if not review.is_silenced(rule, launched_at)]
-        key = (id(kernel.function.jitted), repr((kernel.arguments, bounds, [rule.name for rule in active])))
+        key = (id(kernel.function.jitted), repr((kernel.arguments, [rule.name for rule in active])))
         if key not in repairs:
-            repairs[key] = _review(kernel, bounds, active, review)
+            repairs[key] = _review(kernel, active, review)
         if repaired := repairs[key]:
-            node.update_kwarg("kernel_idx", kernel_side_table.add_kernel(rewrap(launcher, repaired)))
+            pinned = pin_loop_bounds(repaired, kernel.integers)
+            if (key, pinned.source) not in copies:
+                copies[key, pinned.source] = build(pinned)
+            node.update_kwarg("kernel_idx", kernel_side_table.add_kernel(rewrap(launcher, copies[key, pinned.source])))
             module.recompile()
 
 
@@ -58,8 +61,8 @@ def _launches(gm: GraphModule) -> Iterator[tuple[GraphModule, Node]]:
                 yield from ((module, node) for node in module.graph.find_nodes(op="call_function", target=target))
 
 
-def _review(kernel: Kernel, bounds: dict[str, int], rules: list[Rule], review: Review) -> KernelInterface | None:
-    """Records what the rules find, and returns the repaired function if there is one."""
+def _review(kernel: Kernel, rules: list[Rule], review: Review) -> Rewritten | None:
+    """Records what the rules find, and returns the repaired source if there is one."""
     at = kernel.function.location
     repaired = None
     applied: list[KernelDefect] = []
@@ -71,7 +74,9 @@ def _review(kernel: Kernel, bounds: dict[str, int], rules: list[Rule], review: R
             fixes = [defect for defect in defects if review.may_fix(rule) and not defect.doubt]
             diffs = [rewrite(defect.edits).diff if defect.edits else "" for defect in defects]
             if fixes:
-                repaired = build(pin(rewrite(edit for defect in applied + fixes for edit in defect.edits), bounds))
+                rewritten = rewrite(edit for defect in applied + fixes for edit in defect.edits)
+                build(rewritten)  # Edits that give no kernel are this rule's failure.
+                repaired = rewritten
         except UnreadableKernel as error:
             _skip(review, at, error)
         except Exception as error:

@@ -9,23 +9,19 @@ import ast
 import dataclasses
 from collections.abc import Mapping
 
-from fixed_inductor.patterns.kernels.kernel import Kernel
 from fixed_inductor.patterns.kernels.rewrite import Rewritten
 
 
-def loop_bounds(kernel: Kernel) -> dict[str, int]:
-    """The integer arguments that the heads of the kernel's `for` loops read."""
-    loops = [node for node in ast.walk(kernel.function.parse()) if isinstance(node, ast.For)]
+def pin_loop_bounds(kernel: Rewritten, integers: Mapping[str, int]) -> Rewritten:
+    """Starts the kernel by assigning each of `integers` that heads a `for` loop the value that it has anyway."""
+    definition = dataclasses.replace(kernel.original, source=kernel.source).parse()
+    loops = [node for node in ast.walk(definition) if isinstance(node, ast.For)]
     names = {node.id for loop in loops for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
     # Triton makes a constexpr of 1 by itself, which a kernel may rely on.
-    return {name: value for name, value in kernel.integers.items() if name in names and 1 < value < 2**31}
+    bounds = {name: value for name, value in integers.items() if name in names and 1 < value < 2**31}
 
-
-def pin(rewritten: Rewritten, bounds: Mapping[str, int]) -> Rewritten:
-    """Starts the kernel by assigning each of `bounds` the value that it has anyway."""
-    first = dataclasses.replace(rewritten.original, source=rewritten.source).parse().body[0]
-    lines = rewritten.source.split("\n")
+    first, lines = definition.body[0], kernel.source.split("\n")
     indent = lines[first.lineno - 1][: first.col_offset]
     # The product folds away. It keeps the argument's type, which the launcher chooses.
     lines[first.lineno - 1 : first.lineno - 1] = [f"{indent}{name} = {name} * 0 + {n}" for name, n in bounds.items()]
-    return dataclasses.replace(rewritten, source="\n".join(lines))
+    return dataclasses.replace(kernel, source="\n".join(lines))

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.lowering.block_formats import FORMATS, BlockFormat, Layout, empty_layout, quantize_aten
-from fixed_inductor.lowering.blockwise_kernels import quantize_triton
-from fixed_inductor.lowering.fp8 import FP8_DTYPES, triton_converts
+from fixed_inductor.lowering.cards import HAS_TRITON, triton_converts
+from fixed_inductor.lowering.fp8 import FP8_DTYPES
 from fixed_inductor.lowering.layouts import declare_layouts
+
+if HAS_TRITON:
+    from fixed_inductor.lowering.kernels.blockwise import quantize_triton
 
 
 # Not a triton_op, which would be opened before the joint graph is built, leaving no flags to clear.

@@ -5,32 +5,19 @@ scale, wherever rows begin and end. An element is `levels[code] * scale`, taken 
 """
 
 import math
-import struct
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
-from torch.library import custom_op, triton_op, wrap_triton
+from torch.library import custom_op
 
-from fixed_inductor.lowering.ids import check_ids, load_ids
+from fixed_inductor.lowering.cards import HAS_TRITON, kernel_op, runs_triton
+from fixed_inductor.lowering.ids import check_ids
+from fixed_inductor.lowering.levels import LEVELS
 
-_LEVELS = {
-    "nf4": (
-        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-    ),
-    "fp4": tuple(sign * (level / 12) for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
-}  # fmt: skip
-
-# The kernel takes bit patterns, because Triton turns the constant -0.0 into 0.0.
-_NF4_BITS = tl.constexpr(struct.unpack("16i", struct.pack("16f", *_LEVELS["nf4"])))
-_FP4_BITS = tl.constexpr(struct.unpack("16i", struct.pack("16f", *_LEVELS["fp4"])))
-_SMALLEST_NORMAL = tl.constexpr(torch.finfo(torch.float32).smallest_normal)
+if HAS_TRITON:
+    from fixed_inductor.lowering.kernels.embedding_4bit import embedding_4bit_triton
 
 
 class NestedStatistics(NamedTuple):
@@ -61,7 +48,7 @@ def embedding_4bit(
     result has no gradient.
     """
     check_ids(ids, packed=packed, absmax=absmax)
-    if quant_type not in _LEVELS:
+    if quant_type not in LEVELS:
         raise ValueError(f"quant_type must be 'nf4' or 'fp4', got {quant_type!r}")
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype}")
@@ -76,7 +63,7 @@ def embedding_4bit(
             f"{rows} rows of width {width} in blocks of {blocksize} take {size} bytes and {blocks} scales, "
             f"got {packed.numel()} and {absmax.numel()}"
         )
-    lookup = _fused if ids.is_cuda else _unfused
+    lookup = _fused if runs_triton(ids.device) else _unfused
     table = (packed.contiguous().view(-1), _flat(absmax), rows, width, blocksize, quant_type, dtype)
     if nested is None:
         if not absmax.is_floating_point():
@@ -103,69 +90,7 @@ def _check_nested(ids: Tensor, absmax: Tensor, nested: NestedStatistics) -> None
             raise ValueError(f"nested.{name} must be {size} of torch.float32, got {part.numel()} of {part.dtype}")
 
 
-@triton.jit
-def flush(values: tl.tensor) -> tl.tensor:
-    """bitsandbytes' CUDA kernels flush float32 subnormals to zero."""
-    return tl.where(tl.abs(values) < _SMALLEST_NORMAL, values * 0.0, values)
-
-
-@triton.jit
-def dequantize(codes: tl.tensor, scale: tl.tensor, FP4: tl.constexpr, FLUSH: tl.constexpr) -> tl.tensor:
-    """`levels[codes] * scale`, with the levels held on chip."""
-    BITS: tl.constexpr = _FP4_BITS if FP4 else _NF4_BITS
-    levels = tl.zeros((16,), tl.int32)
-    for code in tl.static_range(16):
-        levels = tl.where(tl.arange(0, 16) == code, BITS[code], levels)
-    picked = tl.gather(levels.to(tl.float32, bitcast=True), tl.ravel(codes).to(tl.int32), 0)
-    values = tl.reshape(picked, codes.shape) * scale.to(tl.float32)
-    if FLUSH:
-        values = flush(values)
-    return values
-
-
-@triton.jit(debug=True)
-def embedding_4bit_kernel(
-    out: tl.tensor,
-    ids: tl.tensor,
-    packed: tl.tensor,
-    absmax: tl.tensor,
-    nested_absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_offset: tl.tensor,
-    count: tl.tensor,
-    rows: tl.tensor,
-    ids_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCKSIZE: tl.constexpr,
-    NESTED_BLOCKSIZE: tl.constexpr,
-    FP4: tl.constexpr,
-    RUN: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
-) -> None:
-    """Works in runs of `RUN` elements, which lie in one row and one block and so share an id and a scale."""
-    run = tl.program_id(0).to(tl.int64) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[:, None]
-    token = run // (WIDTH // RUN)
-    row, found = load_ids(ids + token * ids_stride, token < count, rows)
-    source = row * (WIDTH // RUN) + run % (WIDTH // RUN)
-
-    block = source // (BLOCKSIZE // RUN)
-    scale = tl.load(absmax + block, found)
-    if NESTED_BLOCKSIZE > 0:
-        level = tl.load(nested_code + scale.to(tl.int32), found)
-        # The flush also keeps the product and the sum from being contracted into one rounding.
-        scale = flush(level * tl.load(nested_absmax + block // NESTED_BLOCKSIZE, found)) + tl.load(nested_offset)
-    if RUN == 1:
-        pair = tl.load(packed + source // 2, found)
-        codes = tl.where(source % 2 == 0, pair >> 4, pair & 15)
-    else:
-        pair = tl.load(packed + source * (RUN // 2) + tl.arange(0, RUN // 2)[None, :], found)
-        codes = tl.interleave(pair >> 4, pair & 15)
-    # Rounding to float16 flushes anyway.
-    values = dequantize(codes, scale, FP4, FLUSH=out.dtype.element_ty != tl.float16)
-    tl.store(out + run * RUN + tl.arange(0, RUN)[None, :], values, token < count)
-
-
-@triton_op("fixed_inductor::embedding_4bit", mutates_args=())
+@kernel_op("fixed_inductor::embedding_4bit")
 def _fused(
     ids: Tensor,
     packed: Tensor,
@@ -180,19 +105,11 @@ def _fused(
     nested_offset: Tensor | None = None,
     nested_blocksize: int = 0,
 ) -> Tensor:
-    width, blocksize = int(width), int(blocksize)
-    out = packed.new_empty((*ids.shape, width), dtype=dtype)
-    flat = ids.flatten()
-    run = math.gcd(width, blocksize, 16 // dtype.itemsize)  # at best, one 16-byte store
-    block_runs = 512  # measured on an H100, where time is flat from 256 to 2048
-    tiles = (ids.numel() * (width // run) + block_runs - 1) // block_runs
-    with torch.cuda.device_of(ids):
-        wrap_triton(embedding_4bit_kernel)[(tiles,)](
-            out, flat, packed, absmax, nested_absmax, nested_code, nested_offset, ids.numel(), rows, flat.stride(0),
-            WIDTH=width, BLOCKSIZE=blocksize, NESTED_BLOCKSIZE=int(nested_blocksize),
-            FP4=quant_type == "fp4", RUN=run, BLOCK_RUNS=block_runs,
-        )  # fmt: skip
-    return out
+    table = (packed, absmax, rows, width, blocksize, quant_type, dtype)
+    nested = (nested_absmax, nested_code, nested_offset, nested_blocksize)
+    if runs_triton(ids.device):
+        return embedding_4bit_triton(ids, *table, *nested)
+    return _unfused(ids, *table, *nested)  # A program that was exported on a card may run where there is none.
 
 
 # Opaque on purpose: Inductor would fuse the final rounding away, and let negative ids wrap around.
@@ -222,7 +139,7 @@ def _unfused(
         pairs = F.embedding(start // run, packed.view(-1, run // 2))
         codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten(-2)
 
-    levels = torch.tensor(_LEVELS[quant_type], dtype=torch.float32, device=ids.device)
+    levels = torch.tensor(LEVELS[quant_type], dtype=torch.float32, device=ids.device)
     if not _keeps_negative_zero(width, blocksize):
         levels += 0.0  # -0.0 + 0.0 is 0.0
     block = start // blocksize

@@ -1,8 +1,6 @@
-"""What the embedding operators share: checking ids, on the host and in a kernel."""
+"""The check of ids that the embedding operators share."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 
@@ -13,15 +11,3 @@ def check_ids(ids: Tensor, **tables: Tensor) -> None:
     for name, table in tables.items():
         if table.device != ids.device:
             raise ValueError(f"{name} is on {table.device}, but ids are on {ids.device}")
-
-
-@triton.jit
-def load_ids(pointers: tl.tensor, mask: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Ids as int64, and which of them name a row: loads from a table must be masked by that.
-
-    The assertion needs `debug=True` on the calling kernel. Inductor sets that itself, as it does for its own kernels.
-    """
-    ids = tl.load(pointers, mask=mask, other=0).to(tl.int64)
-    in_range = (ids >= 0) & (ids < rows)
-    tl.device_assert(in_range | ~mask, "embedding id out of range")
-    return ids, in_range & mask

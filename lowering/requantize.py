@@ -1,22 +1,19 @@
 """Concatenate FP8 tensors that each have their own scale into one tensor with one scale."""
 
-import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
+from torch.library import custom_op
 
-from fixed_inductor.lowering.fp8 import FP8_DTYPES, triton_converts
+from fixed_inductor.lowering.cards import HAS_TRITON, kernel_op, triton_converts
+from fixed_inductor.lowering.fp8 import FP8_DTYPES
 
-_SLOTS = 8  # Parts in one launch. Inductor cannot pass a tuple of pointers, so the kernel names each one.
-_BLOCK = 4096
-_WARPS = 4
+if HAS_TRITON:
+    from fixed_inductor.lowering.kernels.requantize import SLOTS, cat_triton
 
 
-@triton_op("fixed_inductor::cat_requantize", mutates_args=())
+@kernel_op("fixed_inductor::cat_requantize")
 def cat_requantize(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple[Tensor, Tensor]:
     """`torch.cat(parts, dim)`, contiguous, with every part requantized to the largest scale; and that scale, in fp32.
 
@@ -27,8 +24,9 @@ def cat_requantize(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple
     _check(parts, scales)
     scales = [scale.to(parts[0].device) for scale in scales]
     if triton_converts(parts[0].dtype, parts[0].device) and any(part.numel() for part in parts):
-        return _cat_triton(parts, scales, dim)
-    return _cat_aten(parts, scales, dim)
+        largest = None if len(parts) <= SLOTS else _ratios(scales)[1]
+        return cat_triton(parts, scales, dim, _cat_shape(parts, dim), largest)
+    return (_cat_aten if parts[0].is_cpu else _unfused)(parts, scales, dim)
 
 
 def _check(parts: list[Tensor], scales: list[Tensor]) -> None:
@@ -58,6 +56,11 @@ def _cat_aten(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple[Tens
     return torch.cat(pieces, dim).contiguous().view(dtype), largest
 
 
+# Opaque on purpose: Inductor would make Triton of it, whose casts on these cards are missing or round twice.
+_unfused = custom_op("fixed_inductor::cat_requantize_unfused", _cat_aten, mutates_args=())
+_unfused.register_fake(_cat_aten)
+
+
 def _cat_shape(parts: list[Tensor], dim: int) -> list[int]:
     # torch.cat accepts a tensor of shape (0,) beside tensors of any shape.
     shapes = [list(part.shape) for part in parts if part.shape != (0,)] or [[0]]
@@ -66,73 +69,6 @@ def _cat_shape(parts: list[Tensor], dim: int) -> list[int]:
         raise RuntimeError(f"Sizes of tensors must match except in dimension {dim}: {[part.shape for part in parts]}")
     shapes[0].insert(dim % (len(shapes[0]) + 1), sum(lengths))
     return shapes[0]
-
-
-def _cat_triton(parts: list[Tensor], scales: list[Tensor], dim: int) -> tuple[Tensor, Tensor]:
-    out = parts[0].new_empty(_cat_shape(parts, dim))
-    # A single launch sees every scale and finds the largest itself, which saves a launch.
-    is_single = len(parts) <= _SLOTS
-    # Inductor would spend another on filling an empty tensor of no dimensions.
-    largest = out.new_empty(1, dtype=torch.float32) if is_single else _ratios(scales)[1]
-    # Seen as matrices with one row for each index before `dim`, the parts lie side by side in the output.
-    rows = math.prod(out.shape[:dim])
-    widths = [part.numel() // rows for part in parts]
-    for first in range(0, len(parts), _SLOTS):
-        group = [part.contiguous() for part in parts[first : first + _SLOTS]]
-        group_widths = widths[first : first + _SLOTS]
-        spare = _SLOTS - len(group)
-        programs = sum((rows * width + _BLOCK - 1) // _BLOCK for width in group_widths)
-        wrap_triton(_cat_requantize_kernel)[(programs,)](
-            *group, *[None] * spare,
-            *group_widths, *[0] * spare,
-            *scales[first : first + _SLOTS], *[None] * spare,
-            largest, out, rows, sum(widths[:first]), sum(widths),
-            USED=len(group), FINDS_LARGEST=is_single, BLOCK=_BLOCK, num_warps=_WARPS,
-        )  # fmt: skip
-    return out, largest.view(())
-
-
-@triton.jit
-def _cat_requantize_kernel(
-    part0: tl.tensor, part1: tl.tensor, part2: tl.tensor, part3: tl.tensor,
-    part4: tl.tensor, part5: tl.tensor, part6: tl.tensor, part7: tl.tensor,
-    width0: tl.tensor, width1: tl.tensor, width2: tl.tensor, width3: tl.tensor,
-    width4: tl.tensor, width5: tl.tensor, width6: tl.tensor, width7: tl.tensor,
-    scale0: tl.tensor, scale1: tl.tensor, scale2: tl.tensor, scale3: tl.tensor,
-    scale4: tl.tensor, scale5: tl.tensor, scale6: tl.tensor, scale7: tl.tensor,
-    largest_scale: tl.tensor, out: tl.tensor, rows: tl.tensor, column: tl.tensor, out_width: tl.tensor,
-    USED: tl.constexpr, FINDS_LARGEST: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Programs are dealt to the parts in order, and each moves BLOCK consecutive codes of its part."""
-    parts = (part0, part1, part2, part3, part4, part5, part6, part7)
-    widths = (width0, width1, width2, width3, width4, width5, width6, width7)
-    scales = (scale0, scale1, scale2, scale3, scale4, scale5, scale6, scale7)
-    largest = tl.load(scale0 if FINDS_LARGEST else largest_scale).to(tl.float32)
-    if FINDS_LARGEST:
-        for slot in tl.static_range(1, USED):
-            largest = tl.maximum(largest, tl.load(scales[slot]).to(tl.float32), tl.PropagateNan.ALL)
-        tl.store(largest_scale, largest, tl.program_id(0) == 0)
-
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    out += column
-    for slot in tl.static_range(USED):
-        size = tl.cast(widths[slot], tl.int64) * rows
-        if (start >= 0) & (start < size):
-            index = start + tl.arange(0, BLOCK)
-            offset = index if rows == 1 else index // widths[slot] * out_width + index % widths[slot]
-            _requantize(parts[slot] + index, out + offset, index < size, tl.load(scales[slot]).to(tl.float32), largest)
-        start -= tl.cdiv(size, BLOCK) * BLOCK
-        out += widths[slot]
-
-
-@triton.jit
-def _requantize(source: tl.tensor, target: tl.tensor, mask: tl.tensor, scale: tl.tensor, largest: tl.tensor) -> None:
-    # Each branch loads and stores for itself: bytes that cross a branch are unpacked to a register each.
-    if (scale >= 0) & (scale < largest):
-        values = tl.load(source, mask).to(tl.float32) * tl.div_rn(scale, largest)
-        tl.store(target, values.to(target.dtype.element_ty), mask)  # The conversion saturates.
-    else:
-        tl.store(target, tl.load(source, mask), mask)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], int], output: tuple[Tensor, Tensor]) -> None:

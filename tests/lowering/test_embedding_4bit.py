@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fixed_inductor.lowering import embedding_4bit as module
 from fixed_inductor.lowering.embedding_4bit import NestedStatistics, embedding_4bit
+from fixed_inductor.lowering.kernels import embedding_4bit as kernels
 
 pytest.importorskip("bitsandbytes")
 
@@ -18,6 +18,8 @@ BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # Triton's inter
 ROWS = 37
 # (width, blocksize): every block size; rows that are whole blocks, straddle them, or begin in the middle of a byte.
 LAYOUTS = [(64, 32), (192, 64), (72, 128), (12, 256), (10, 512), (33, 64), (1, 32), (1024, 1024), (96, 2048), (7, 4096)]
+
+launch = torch.ops.fixed_inductor.embedding_4bit if DEVICE == "cuda" else kernels.embedding_4bit_triton
 
 
 class Table:
@@ -32,7 +34,7 @@ class Table:
         return embedding_4bit(ids, self.packed, self.absmax, **self.format)
 
     def kernel(self, ids):
-        return module._fused(ids, self.packed.flatten(), self.absmax, **self.format)
+        return launch(ids, self.packed.flatten(), self.absmax, **self.format)
 
     def bitsandbytes(self, ids):
         rows, width, blocksize, quant_type, dtype = self.format.values()
@@ -55,13 +57,13 @@ class NestedTable(Table):
         return embedding_4bit(ids, self.packed, self.bytes, nested=self.nested, **self.format)
 
     def kernel(self, ids):
-        return module._fused(ids, self.packed.flatten(), self.bytes, *self.format.values(), *self.nested)
+        return launch(ids, self.packed.flatten(), self.bytes, *self.format.values(), *self.nested)
 
 
 @pytest.fixture(autouse=True)
 def interpret_without_a_gpu(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
+        monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: kernel)
 
 
 def make_ids(*shape, device=DEVICE):

@@ -9,6 +9,8 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fixed_inductor.lowering import lora_embedding as module
+from fixed_inductor.lowering.kernels import lora_embedding as kernels
+from fixed_inductor.lowering.lora_blocks import CHOICES, Blocks, blocks_for
 from fixed_inductor.lowering.lora_embedding import lora_embedding
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -19,8 +21,9 @@ BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # Triton's inter
 def kernel(monkeypatch):
     """`lora_embedding` by way of its Triton kernel, which runs under the interpreter where there is no GPU."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
-        monkeypatch.setattr(module, "_has_kernel", lambda *tables: True)
+        monkeypatch.setattr(kernels, "wrap_triton", lambda kernel: kernel)
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)
+    monkeypatch.setattr(module, "blocks_for", lambda *arguments: Blocks(32, 128, 8))
     return lora_embedding
 
 
@@ -63,14 +66,60 @@ def assert_exact_gradients(fn, dtype, needed=(True, True, True), **padding):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
-@pytest.mark.parametrize(
-    ("width", "rank"), [(1, 1), (40, 0), (64, 16), (300, 20), (4200, 40), (133, 70), (200, 130), (300, 260), (2200, 8)]
-)
+@pytest.mark.parametrize(("width", "rank"), [(1, 1), (40, 0), (64, 16), (300, 20), (4200, 30), (2200, 8)])
 def test_values(kernel, dtype, width, rank):
     ids, tables = make_ids(3, 23), make_tables(width=width, rank=rank, dtype=dtype)
     out = kernel(ids, *tables, 0.3)
     assert out.dtype == dtype
     assert_rounded_once(out, ids, tables, 0.3)
+
+
+TUNED = sorted(
+    {
+        (sizes, choices.rank, blocks)
+        for sizes, ranks in CHOICES.items()
+        for choices in ranks
+        for blocks in filter(None, [*choices.by_count.values(), choices.any_count])
+    }
+)
+
+
+@pytest.mark.parametrize(("sizes", "rank", "blocks"), TUNED, ids=str)
+def test_each_tuned_choice(kernel, sizes, rank, blocks, monkeypatch):
+    monkeypatch.setattr(module, "blocks_for", lambda *arguments: blocks)
+    result, product = ({2: torch.float16, 4: torch.float32}[size] for size in sizes)
+    ids, (weight, *adapter) = make_ids(70), make_tables(width=1100, rank=rank - 1, dtype=product)
+    tables = weight.to(result), *adapter
+    assert_rounded_once(kernel(ids, *tables, 0.3), ids, tables, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("count", "rank", "dtype", "pays"),
+    [
+        (1, 16, torch.bfloat16, True),
+        (8192, 16, torch.float32, True),
+        (8192, 128, torch.bfloat16, True),
+        (256, 128, torch.bfloat16, False),
+        (8192, 512, torch.bfloat16, False),
+        (8192, 64, torch.float32, False),
+        (8192, 16, torch.float64, False),
+    ],
+)
+def test_the_shape_chooses_between_kernel_and_formula(count, rank, dtype, pays):
+    weight, lora_a, _ = (table.cpu() for table in make_tables(rank=rank, dtype=dtype))
+    assert (blocks_for(make_ids(count).cpu(), weight, lora_a, dtype) is not None) == pays
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_choice_is_traced_with_no_guard_on_the_count(dynamic):
+    def steps(ids, weight, lora_a):
+        return ids * blocks_for(ids, weight, lora_a, torch.float16).steps
+
+    tables = make_tables(rank=16, dtype=torch.float16)[:2]
+    compiled, ids = torch.compile(steps, backend="eager", fullgraph=True, dynamic=dynamic), make_ids(5000)
+    assert torch.equal(compiled(ids, *tables), ids * (4 if dynamic else 16))
+    with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
+        assert torch.equal(compiled(ids := make_ids(3), *tables), ids * (4 if dynamic else 1))
 
 
 @pytest.mark.parametrize(
@@ -139,6 +188,15 @@ def test_float64_follows_the_formula():
     assert torch.equal(lora_embedding(ids, *tables, 0.3), formula(ids, *tables, 0.3))
 
 
+@pytest.mark.parametrize("shape", [(), (3, 5)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_operator_of_an_exported_program_runs_without_a_card(dtype, shape):
+    ids, tables = make_ids(*shape).cpu(), [table.cpu() for table in make_tables(dtype=dtype)]
+    out = torch.ops.fixed_inductor.lora_embedding(ids, *tables, 0.3, -1, -1)
+    assert out.dtype == dtype
+    assert_rounded_once(out, ids, tables, 0.3)
+
+
 def test_traces_with_symbolic_sizes():
     tables = make_tables()
     trace = make_fx(lambda *args: lora_embedding(*args, 2.0, padding_idx=1), tracing_mode="symbolic", pre_dispatch=True)
@@ -196,14 +254,6 @@ tables = [torch.ones(shape, device="cuda") for shape in ((11, 40), (11, 4), (4, 
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "device-side assert" in result.stderr
     assert "embedding id out of range" in result.stdout + result.stderr
-
-
-@pytest.mark.gpu
-def test_a_high_rank_on_a_card_with_little_shared_memory(monkeypatch):
-    out = torch.empty(0, dtype=torch.float16, device=DEVICE)
-    for capability, block_rank in (((8, 6), 128), ((7, 5), 64)):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, answer=capability: answer)
-        assert module._blocks(4096, 128, out).rank == block_rank
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ class _Tile(NamedTuple):
 _TILES = {
     FORMATS["1x128"]: (_Tile(8, 128, warps=1), _Tile(64, 128, warps=4, rows_per_load=2, registers=80)),
     FORMATS["128x128"]: (_Tile(128, 128, warps=4), _Tile(128, 128, warps=4)),
-    FORMATS["mxfp8"]: (_Tile(16, 256, warps=4), _Tile(128, 32, warps=2)),
+    FORMATS["mxfp8"]: (_Tile(16, 256, warps=4), _Tile(64, 128, warps=4, rows_per_load=2, registers=80)),
 }
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from fixed_inductor.cli import main
+from fixed_inductor.cli.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

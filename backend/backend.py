@@ -85,12 +85,14 @@ class FixedInductor:
         self._pipeline.reset()
 
     def _publish(self, review: Review) -> None:
-        findings = {(f.rule, f.filename, f.lineno, f.fixed): f for f in reversed(review.findings)}
+        findings = {(f.rule, f.filename, f.lineno, f.fixed): f for f in review.findings}
         findings = dict(sorted(findings.items(), key=lambda item: item[0][1:3]))
         with self._lock:
             news: list[Finding | Gap] = [finding for key, finding in findings.items() if key not in self._findings]
             news += [gap for gap in dict.fromkeys(review.gaps) if gap not in self._gaps and _is_alarming(gap)]
-            self._findings |= {key: finding for key, finding in findings.items() if key not in self._findings}
+            for key, finding in findings.items():
+                if key not in self._findings or finding.layers > self._findings[key].layers:
+                    self._findings[key] = finding
             self._gaps |= dict.fromkeys(review.gaps)
         reasons: list[Finding | Gap] = [*findings.values(), *(g for g in review.gaps if g.kind == "rule failure")]
         if self._action == "error" and reasons:
@@ -125,6 +127,8 @@ def _all_rules(extra_rules: Iterable[Rule]) -> list[Rule]:
                 raise TypeError(f"{type(rule).__name__} must set {attribute} to a string")
         if any(rule.name == other.name for other in rules):
             raise ValueError(f"there is already a rule named {rule.name!r}")
+        for mistake in rule.mistakes:
+            warnings.warn(f"rule {rule.name!r} may never fire: {mistake}", DefectWarning, stacklevel=3)
         rules.append(rule)
     return rules
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fixed_inductor.passes.review import Finding, Gap
-from fixed_inductor.patterns.core.location import Location
+from fixed_inductor.patterns.location import Location
 
 
 def printable(text: str) -> str:
@@ -26,7 +26,7 @@ def format_diff(finding: Finding) -> list[str]:
 
 
 def format_finding(finding: Finding, diff: bool = False) -> str:
-    problem, *notes = map(printable, finding.message.split("\n"))
+    problem, *notes = map(printable, filter(None, (finding.problem, finding.outcome, finding.advice)))
     lines = [f"[{finding.rule}] {problem}", *_excerpt(finding), *(f"   = {note}" for note in notes)]
     return "\n".join(lines + format_diff(finding) if diff else lines)
 

@@ -8,10 +8,7 @@ from expecttest import assert_expected_inline
 from torch import Tensor
 
 from fixed_inductor import FixedInductor
-from fixed_inductor.patterns import Defect, Op, Repair, Rule, Value, Var, replace
-
-# The pattern also matches `-1 + exp(x)`, and looks through casts.
-PATTERN = Op("exp", Var("x"), direct=True) - 1
+from fixed_inductor.patterns import Defect, Facts, LeftAlone, Match, Op, Repair, Rule, Var, Verdict, ops, replace
 
 
 class ExpMinusOne(Rule):
@@ -19,13 +16,13 @@ class ExpMinusOne(Rule):
 
     name = "exp-minus-one"
     advice = "use torch.expm1"
-    anchors = ("sub", "add")
+    pattern = Op(ops.EXP, Var("x"), direct=True) - 1  # It also matches `-1 + exp(x)`, and looks through casts.
 
-    def check(self, value: Value) -> Defect | None:
-        if (match := PATTERN.match(value)) is None:
-            return None
-        repair = Repair("expm1 takes its place", lambda: replace(value, torch.expm1, match["x"]))
-        return Defect(value, "the difference exp(x) - 1 loses the digits of a small x", repair)
+    def judge(self, match: Match, facts: Facts) -> Verdict:
+        if facts.range(match["x"]).absolute().low >= 1:
+            return LeftAlone("x is never small")
+        repair = Repair("expm1 takes its place", lambda: replace(match.root, torch.expm1, match["x"]))
+        return Defect(match.root, "the difference exp(x) - 1 loses the digits of a small x", repair)
 
 
 def growth(rate: Tensor) -> Tensor:

@@ -17,15 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fixed_inductor.lowering.layouts import declared_layouts
-from fixed_inductor.passes.joint_stage import JointStage
+from fixed_inductor.passes.adapters.inductor import cache_dir, is_autocasting
 from fixed_inductor.passes.review import Finding, Gap, Policy, Review
-from fixed_inductor.patterns.core.location import user_frames
-from fixed_inductor.patterns.core.value import FP8
+from fixed_inductor.passes.stages.joint import JointStage
+from fixed_inductor.patterns.location import user_frames
 
 _PACKAGES = ("fixed_inductor", "fixed_inductor.passes", "fixed_inductor.patterns", "fixed_inductor.lowering")
 # A launch names its kernel by places in a table that grows with each trace. Inductor hashes the kernel's source.
@@ -36,10 +35,15 @@ def key(gm: GraphModule, stage: JointStage) -> str:
     """Differs whenever the joint stage could act differently on a graph that Inductor takes for the same."""
     parts = [source_digest(), *_settings(stage.review.policy)]
     if stage.lines:
-        parts += [torch.__version__, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()]
+        parts += [torch.__version__, torch.is_grad_enabled(), is_autocasting(), stage.unrepaired]
         parts += sorted(f"{op}{dict(flags)}" for op, flags in declared_layouts().items())
         parts += [*_program(gm), *(_evidence(*found) for found in stage.inputs if found)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def key_after(key: str, review: Review) -> str:
+    """The key of the compiled code, once the stage has run and may have read data."""
+    return hashlib.sha256(repr((key, review.changes)).encode()).hexdigest() if review.samples else key
 
 
 @cache
@@ -51,8 +55,19 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+@dataclasses.dataclass(frozen=True)
+class Record:
+    findings: list[Finding]
+    gaps: list[Gap]
+    reads_data: bool
+
+    def add_to(self, review: Review) -> None:
+        review.matches += [(finding, None) for finding in self.findings]
+        review.gaps += self.gaps
+
+
 def save(key: str, review: Review) -> None:
-    record = [[dataclasses.asdict(item) for item in items] for items in (review.findings, review.gaps)]
+    record = dataclasses.asdict(Record(review.findings, review.gaps, bool(review.samples)))
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,16 +78,14 @@ def save(key: str, review: Review) -> None:
         pass  # The next process traces the joint graph again.
 
 
-def load(key: str, review: Review) -> bool:
-    """Adds the saved findings and gaps to `review`. Returns False if there is no sound record."""
+def load(key: str) -> Record | None:
+    """None if there is no sound record."""
     try:
-        findings, gaps = json.loads(_path(key).read_text())
-        findings, gaps = [Finding(**item) for item in findings], [Gap(**item) for item in gaps]
-    except (OSError, ValueError, TypeError):
-        return False
-    review.findings += findings
-    review.gaps += gaps
-    return True
+        record = json.loads(_path(key).read_text())
+        findings, gaps = [Finding(**item) for item in record["findings"]], [Gap(**item) for item in record["gaps"]]
+        return Record(findings, gaps, record["reads_data"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
 
 
 def _path(key: str) -> Path:
@@ -105,10 +118,8 @@ def _program(gm: GraphModule) -> Iterator[Any]:
 
 
 def _evidence(name: str, data: Any) -> Any:
-    """What rules may read from an input besides its type: its name, and the largest of its FP8 codes."""
+    """What rules may read from an input besides its type and its data: its name, and the code of its class."""
     if is_traceable_wrapper_subclass(data):
         inner = [_evidence(attribute, getattr(data, attribute)) for attribute in data.__tensor_flatten__()[0]]
         return name, _module_source(type(data)), inner
-    if type(data) is torch.Tensor and data.dtype in FP8 and data.numel() and not data.is_meta:
-        return name, int((data.view(torch.uint8) & 0x7F).max())
     return name

@@ -1,14 +1,17 @@
 """What the rules may do in one compilation, and the record of what they found."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal
 
-from fixed_inductor.patterns.core.location import Location
-from fixed_inductor.patterns.core.rule import Rule
+from fixed_inductor.patterns.events import Event
+from fixed_inductor.patterns.location import Location
+from fixed_inductor.patterns.rule import Rule
 
-R = TypeVar("R", bound=Rule)
 GapKind = Literal["graph break", "opaque op", "unreadable kernel", "rule failure", "missing hook", "out of reach"]
+
+_PICKLE_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,30 @@ class Finding:
     fixed: bool
     filename: str
     lineno: int
+    #: `problem`, `outcome` and `advice`, one to a line.
     message: str
     #: The nodes before and after the repair, or the kernel's source, as a unified diff.
     diff: str = field(default="", compare=False, repr=False)
+    #: Sentences that say what is wrong, what was done about it, and how to mend the source.
+    problem: str = field(default="", compare=False, repr=False)
+    outcome: str = field(default="", compare=False, repr=False)
+    advice: str = field(default="", compare=False, repr=False)
+    #: How many layers of one graph ran the line.
+    layers: int = field(default=1, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.problem:  # It was made from a message alone.
+            parts = self.message.split("\n", 2)
+            vars(self).update(zip(("problem", "outcome", "advice"), parts, strict=False))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "format": _PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 has no number, and only the fields up to `diff`."""
+        if (found := state.pop("format", 1)) > _PICKLE_FORMAT:
+            raise ValueError(f"this finding was pickled in format {found}, by a later release of fixed-inductor")
+        vars(self).update(vars(Finding(**state)))
 
 
 @dataclass(frozen=True)
@@ -43,26 +67,34 @@ class Policy:
     #: Repairs are made, so that the code behind them is analysed too, but the user's program will not run with them.
     is_trial: bool = False
 
-    def find(self, kind: type[R]) -> R | None:
-        return next((rule for rule in self.rules if isinstance(rule, kind)), None)
+    def subscribers(self, kind: type[Event]) -> list[Rule]:
+        return [rule for rule in self.rules if kind in rule.subscribes]
 
 
 @dataclass
 class Review:
-    """Collects the findings and gaps of one graph, from every stage."""
+    """Collects what the stages learn of one graph."""
 
     policy: Policy
-    findings: list[Finding] = field(default_factory=list)
+    #: Each match of a defect, with the layer that ran it. A line may have many.
+    matches: list[tuple[Finding, Hashable]] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    #: The diff of each change that was kept.
+    changes: list[str] = field(default_factory=list)
+    #: What rules asked about the data of inputs, and the answers.
+    samples: dict[Any, Any] = field(default_factory=dict)
 
-    def is_silenced(self, rule: Rule, lines: Iterable[Location]) -> bool:
-        return any(rule.name in line.ignored_rules for line in lines)
-
-    def may_fix(self, rule: Rule) -> bool:
-        return rule.name in self.policy.fixing
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each rule and line."""
+        lines: dict[Hashable, tuple[Finding, set[Hashable]]] = {}
+        for index, (finding, layer) in enumerate(self.matches):
+            key = (finding.rule, finding.filename, finding.lineno, finding.fixed)
+            lines.setdefault(key, (finding, set()))[1].add(index if layer is None else layer)
+        return [dataclasses.replace(first, layers=max(first.layers, len(layers))) for first, layers in lines.values()]
 
     def found(
-        self, rule: Rule, at: Location, problem: str, *, done: str | None, doubt: str | None = None, diff: str = ""
+        self, rule: Rule, at: Location, layer: Hashable, problem: str, *, done: str | None, doubt: str | None, diff: str
     ) -> None:
         """Records a defect. `done` says how it was repaired; without that, `doubt` may say why it was not."""
         fixed = done is not None and not self.policy.is_trial
@@ -71,15 +103,13 @@ class Review:
             outcome = f"Repaired: {done}." if fixed else f"Not repaired. With {setting}, {done}."
         elif doubt is not None:
             outcome = f"Not repaired: {doubt}."
-        elif rule.opt_in and not self.may_fix(rule):
+        elif rule.opt_in and rule.name not in self.policy.fixing:
             outcome = f"Not repaired: this rule only reports unless opt_in names {rule.name!r}."
         else:
             outcome = "Not repaired: the backend is set to change nothing."
-        message = f"{problem[0].upper()}{problem[1:]}.\n{outcome}\nTo mend the source: {rule.advice}."
-        self.findings.append(Finding(rule.name, fixed, at.filename, at.lineno, message, diff))
+        parts = f"{problem[:1].upper()}{problem[1:]}.", outcome, f"To mend the source: {rule.advice}."
+        self.matches.append((Finding(rule.name, fixed, at.filename, at.lineno, "\n".join(parts), diff, *parts), layer))
 
     def skipped(self, kind: GapKind, at: Location, reason: str) -> None:
-        self.gaps.append(Gap(kind, at.filename, at.lineno, reason))
-
-    def failed(self, rule: Rule, at: Location, error: Exception) -> None:
-        self.skipped("rule failure", at, f"rule {rule.name!r} raised {type(error).__name__}: {error}")
+        if (gap := Gap(kind, at.filename, at.lineno, reason)) not in self.gaps:
+            self.gaps.append(gap)

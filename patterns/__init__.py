@@ -1,21 +1,83 @@
-"""The rules, one to a file, and what a rule outside this package is written with."""
+"""What a rule is written with. The built-in rules, in `rules/`, use nothing else. See docs/writing-rules.md."""
 
 import importlib
 import pkgutil
 from functools import cache
 
-from fixed_inductor.patterns.core.edit import replace
-from fixed_inductor.patterns.core.pattern import Op, Var
-from fixed_inductor.patterns.core.rule import Defect, Repair, Rule
-from fixed_inductor.patterns.core.value import Value
-from fixed_inductor.patterns.core.widen import widen
+from fixed_inductor.patterns import events, ops
+from fixed_inductor.patterns.analysis import paths
+from fixed_inductor.patterns.analysis.constants import compute, limits, rounded
+from fixed_inductor.patterns.analysis.facts import Facts, facts
+from fixed_inductor.patterns.analysis.failures import Failure
+from fixed_inductor.patterns.analysis.intervals import Range
+from fixed_inductor.patterns.analysis.lookups import RowLookup
+from fixed_inductor.patterns.analysis.stored import stored
+from fixed_inductor.patterns.edits.kernel_source import keep_in_fp32, rewrite_source
+from fixed_inductor.patterns.edits.replace import (
+    cast,
+    insert,
+    redirect,
+    repeat,
+    replace,
+    replay,
+    set_operand,
+    substitute,
+)
+from fixed_inductor.patterns.edits.widen import widen
+from fixed_inductor.patterns.ops import Trait
+from fixed_inductor.patterns.pattern import Match, Op, Var
+from fixed_inductor.patterns.rule import Rule
+from fixed_inductor.patterns.value import BYTES, FP8, HALF, CannotRepair, Value, reach
+from fixed_inductor.patterns.verdicts import Defect, LeftAlone, Repair, Verdict
 
-__all__ = ["Defect", "Op", "Repair", "Rule", "Value", "Var", "builtin_rules", "replace", "widen"]
+__all__ = [
+    "BYTES",
+    "FP8",
+    "HALF",
+    "CannotRepair",
+    "Defect",
+    "Facts",
+    "Failure",
+    "LeftAlone",
+    "Match",
+    "Op",
+    "Range",
+    "Repair",
+    "RowLookup",
+    "Rule",
+    "Trait",
+    "Value",
+    "Var",
+    "Verdict",
+    "builtin_rules",
+    "cast",
+    "compute",
+    "events",
+    "facts",
+    "insert",
+    "keep_in_fp32",
+    "limits",
+    "ops",
+    "paths",
+    "reach",
+    "redirect",
+    "repeat",
+    "replace",
+    "replay",
+    "rewrite_source",
+    "rounded",
+    "set_operand",
+    "stored",
+    "substitute",
+    "widen",
+]
 
 
 @cache
 def builtin_rules() -> tuple[Rule, ...]:
-    """The rule of each file in this folder, by name."""
-    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-    names = {module.__name__ for module in modules}
-    return tuple(sorted((rule() for rule in Rule.__subclasses__() if rule.__module__ in names), key=lambda r: r.name))
+    """The rule of each file and package in `rules/`, by name."""
+    folder = importlib.import_module(f"{__name__}.rules")
+    modules = [importlib.import_module(f"{folder.__name__}.{m.name}") for m in pkgutil.iter_modules(folder.__path__)]
+    members = (member for module in modules for member in vars(module).values())
+    rules = [member() for member in members if isinstance(member, type) and Rule in member.__mro__[1:]]
+    return tuple(sorted(rules, key=lambda rule: rule.name))

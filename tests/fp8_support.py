@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from fixed_inductor.lowering import blockwise, requantize
+from fixed_inductor.lowering.kernels import requantize as requantize_kernel
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -46,7 +47,7 @@ def device(request, monkeypatch):
             pytest.skip("the kernels are compiled, not interpreted, on a machine with a GPU")
         for module in (blockwise, requantize):
             monkeypatch.setattr(module, "triton_converts", lambda dtype, device: dtype in (E4M3, E5M2))
-        monkeypatch.setattr(requantize, "wrap_triton", lambda kernel: kernel)
+        monkeypatch.setattr(requantize_kernel, "wrap_triton", lambda kernel: kernel)
         monkeypatch.setattr(interpreter, "_convert_float", _convert_as_hardware_does)
     with np.errstate(all="ignore"):
         yield "cuda" if request.param == "cuda" else "cpu"

@@ -2,15 +2,13 @@
 
 import ast
 import difflib
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import triton.language as tl
-
 from fixed_inductor.patterns.kernels.source import Frame, Function, Site
-
-_DTYPE_NAMES = {tl.float16: "float16", tl.bfloat16: "bfloat16", tl.float32: "float32"}
+from fixed_inductor.patterns.value import CannotRepair
 
 
 @dataclass(frozen=True)
@@ -18,26 +16,21 @@ class Edit:
     site: Site
     #: The new text, in which `{}` stands for the old.
     template: str
+    #: Whether it only spells out what the expression meant before, so that any other edit of it takes its place.
+    is_neutral: bool = False
+
+    @property
+    def replaces(self) -> bool:
+        return "{}" not in self.template
 
 
-def name_dtype(site: Site, dtype: tl.dtype) -> Edit:
-    """Replaces an expression that names a dtype."""
-    return Edit(site, _spell(dtype, site.frame.function))
-
-
-def convert(site: Site, dtype: tl.dtype) -> Edit:
-    """Casts the result of an expression or of an augmented assignment."""
-    cast = f".to({_spell(dtype, site.frame.function)})"
-    if isinstance(site.node, ast.AugAssign):
-        variable = ast.unparse(site.node.target)
-        return Edit(site, f"{{}}; {variable} = {variable}{cast}")
-    return Edit(site, f"{{}}{cast}" if isinstance(site.node, ast.Name | ast.Call) else f"({{}}){cast}")
-
-
-def _spell(dtype: tl.dtype, function: Function) -> str:
-    """A kernel whose module has no name for `triton.language` is given `tl` when it is rebuilt."""
-    aliases = [name for name, value in function.scope.items() if value is tl]
-    return f"{aliases[0] if aliases and 'tl' not in aliases else 'tl'}.{_DTYPE_NAMES[dtype]}"
+def _compose(edits: list[Edit]) -> str:
+    """One template for all the edits of an expression. Each wraps those before it."""
+    edits = [edit for edit in edits if not edit.is_neutral] or edits
+    templates = list(dict.fromkeys(edit.template for edit in sorted(edits, key=lambda edit: not edit.replaces)))
+    if any("{}" not in template for template in templates[1:]):
+        raise CannotRepair("another repair replaces the same expression of the kernel")
+    return functools.reduce(lambda inner, outer: outer.replace("{}", inner), templates)
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,10 @@ class Rewritten:
 
 def rewrite(edits: Iterable[Edit]) -> Rewritten:
     """Applies one or more edits to the kernel that they are for. An edited helper is copied for that call alone."""
-    templates = {edit.site: edit.template for edit in edits}
+    by_site: dict[Site, list[Edit]] = {}
+    for edit in edits:
+        by_site.setdefault(edit.site, []).append(edit)
+    templates = {site: _compose(own) for site, own in by_site.items()}
     frames = [site.frame for site in templates]
     frames += [call.frame for frame in frames for call in frame.callers]
     helpers = [(frame, frame.caller) for frame in dict.fromkeys(frames) if frame.caller]
@@ -91,7 +87,10 @@ def _substitute(source: str, templates: Mapping[ast.expr | ast.stmt, str]) -> st
         parts = []
         while spans and spans[0][1] <= stop:
             start, end, template = spans.pop(0)
-            parts += [text[position:start].decode(), template.format(render(start, end))]
+            inner = render(start, end)
+            if "{}" not in template and inner != text[start:end].decode():
+                raise CannotRepair("another repair edits a part of an expression that this one replaces")
+            parts += [text[position:start].decode(), template.replace("{}", inner)]
             position = end
         return "".join([*parts, text[position:stop].decode()])
 

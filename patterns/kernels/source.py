@@ -3,8 +3,9 @@
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from fixed_inductor.patterns.core.location import Location
+from fixed_inductor.patterns.location import Location
 
 
 class UnreadableKernel(Exception):
@@ -33,6 +34,20 @@ class Function:
 
 #: Gives the source of a `@triton.jit` function, and None for any other object.
 Reader = Callable[[object], Function | None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What is known of one launch of a kernel before it runs."""
+
+    function: Function
+    #: Triton's type of each argument, or a `Constant` if it is a constexpr. One that is missing here is not known.
+    arguments: Mapping[str, Any]
+    #: The value of each integer argument that is not a constexpr, but is the same on every run of the graph.
+    integers: Mapping[str, int]
+    read: Reader
+    #: The number of programs along each axis, where that is the same on every run.
+    grid: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -92,7 +92,9 @@ def test_settings_comments_and_our_own_source_miss_the_cache(stage, tmp_path, mo
     assert run(module, stage, backend := FixedInductor()) == (False, False) and not backend.findings
 
 
-@pytest.mark.parametrize("damage", [lambda text: text[: len(text) // 2], lambda text: "", lambda text: "[[{}], 1]"])
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[: len(text) // 2], lambda text: "", lambda text: "[[{}], 1]", lambda text: "{}"]
+)
 def test_a_damaged_record_of_findings_is_made_again(damage, tmp_path):
     cold, warm = FixedInductor(), FixedInductor()
     run(programs, "joint", cold)

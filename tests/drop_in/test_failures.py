@@ -5,12 +5,12 @@ import sys
 
 import pytest
 import torch
-from harness import Spy
 from programs import LOG_SIGMOID, MARGINS, log_sigmoid, rules_fixed
 
 from fixed_inductor import DefectWarning, FixedInductor
-from fixed_inductor.passes import capture_stage
+from fixed_inductor.passes.adapters.capture_hooks import BREAK_HOOKS, CAST_HOOKS, COPY_HOOKS
 from fixed_inductor.patterns import Defect, Repair, Rule, replace
+from fixed_inductor.testing.spy import Spy
 
 
 class Clumsy(Rule):
@@ -21,7 +21,7 @@ class Clumsy(Rule):
 
     def check(self, value):
         def repair():
-            replace(value, torch.neg if self.when == "never done" else torch.exp, value.operand)
+            replace(value, (lambda x: -(2 * x)) if self.when == "never done" else torch.exp, value.operand)
             if self.when == "repairing":
                 raise KeyError("half way")
 
@@ -41,7 +41,7 @@ def test_a_rule_that_fails_changes_no_value_and_stops_no_other(when):
         assert torch.equal(torch.compile(negates, backend=backend)(MARGINS), -LOG_SIGMOID)
     assert any("Not analysed (rule failure): rule 'clumsy' raised" in str(warning.message) for warning in caught)
     assert [(gap.kind, gap.lineno) for gap in backend.not_analysed] == [("rule failure", line_of(negates))]
-    assert "log-of-exp" in rules_fixed(backend)
+    assert rules_fixed(backend) == ["log-of-exp"]
 
 
 def test_a_rule_that_fails_raises_under_error():
@@ -49,9 +49,7 @@ def test_a_rule_that_fails_raises_under_error():
         torch.compile(lambda x: -x, backend=FixedInductor("error", extra_rules=[Clumsy("matching")]))(MARGINS)
 
 
-@pytest.mark.parametrize(
-    "hook", [hook for hooks in capture_stage.HOOKS.values() for hook in hooks], ids=lambda h: h.path
-)
+@pytest.mark.parametrize("hook", [*CAST_HOOKS, *COPY_HOOKS, *BREAK_HOOKS], ids=lambda h: h.path)
 def test_torch_has_not_moved_a_hook(hook):
     assert hook.is_in_place
 

@@ -1,13 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Spy, evaluate
 from programs import CENTRED, LOG_SIGMOID, MARGINS, ROW, log_sigmoid, rules_fixed
 from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from fixed_inductor import FixedInductor
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 pytestmark = pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
 

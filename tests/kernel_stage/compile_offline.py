@@ -6,31 +6,22 @@ import torch
 import triton
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch._inductor.codecache import FxGraphHashDetails
-from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource
 
+from fixed_inductor.passes.adapters.ttir import build_ttir
 from kernel_stage import defective
-from kernel_stage.support import arguments_for, close_rows, graph_of, review_of, reviewed
+from kernel_stage.support import arguments_for, close_rows, graph_of, launched_by, review_of, reviewed
+from kernel_stage.test_stage import Rewrites
 
 TARGET = GPUTarget("cuda", 90, 32)
 
 
 def triton_ir(kernel, arguments):
-    backend = make_backend(TARGET)
-    options = backend.parse_options({})
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
     pointers = {torch.float16: "*fp16", torch.bfloat16: "*bf16"}
     constants = {p.name: arguments.get(p.name, p.default) for p in kernel.params if p.is_constexpr}
-    signature = {
-        name: "constexpr" if name in constants else pointers.get(getattr(arguments[name], "dtype", None), "i32")
-        for name in kernel.arg_names
-    }
-    codegen = backend.get_codegen_implementation(options)
-    source = ASTSource(kernel, signature, constants)
-    return str(source.make_ir(TARGET, options, codegen, backend.get_module_map(), context))
+    types = {name: pointers.get(getattr(argument, "dtype", None), "i32") for name, argument in arguments.items()}
+    return build_ttir(kernel, types, constants)
 
 
 def check_types():
@@ -73,8 +64,17 @@ def check_cache_keys():
     assert (key(fix=False), key(fix=True)) == (stock, repaired)
 
 
+def check_a_bad_edit():
+    kernel = defective.widened_again
+    gm = graph_of(kernel, arguments_for(kernel, close_rows(torch.float32)))
+    review = review_of(gm, Rewrites("clumsy", "{} & 1"))
+    assert launched_by(gm) is kernel and not review.findings
+    assert [(gap.kind, "Triton refuses" in gap.reason) for gap in review.gaps] == [("rule failure", True)]
+
+
 if __name__ == "__main__":
     check_types()
     check_loop_bounds()
     check_options()
     check_cache_keys()
+    check_a_bad_edit()

@@ -5,21 +5,12 @@ import inspect
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 
-from fixed_inductor.passes import kernel_stage
 from fixed_inductor.passes.review import Policy, Review
-from fixed_inductor.patterns.core.rule import Rule
-from fixed_inductor.patterns.kernels import narrowed_statistics
+from fixed_inductor.passes.stages import kernel as kernel_stage
+from fixed_inductor.patterns.rules.premature_downcast import PrematureDowncast
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROWS, COLUMNS = 4, 32
-
-
-class KernelRule(Rule):
-    name = "premature-downcast"
-    advice = "subtract in float32"
-
-    def check_kernel(self, kernel):
-        return narrowed_statistics(kernel)
 
 
 def graph_of(kernel, arguments, target=triton_kernel_wrapper_mutation, meta="example_value"):
@@ -47,9 +38,9 @@ def launched_by(gm):
     return kernel_side_table.get_kernel(index)
 
 
-def review_of(gm, rule=None, fix=True):
-    rule = rule or KernelRule()
-    review = Review(Policy((rule,), frozenset([rule.name] if fix else [])))
+def review_of(gm, *rules, fix=True):
+    rules = rules or (PrematureDowncast(),)
+    review = Review(Policy(rules, frozenset(rule.name for rule in rules if fix)))
     kernel_stage.run(gm, review)
     return review
 

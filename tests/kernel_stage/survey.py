@@ -17,10 +17,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fixed_inductor.patterns.core.location import Location
+from fixed_inductor.patterns import ops, reach
 from fixed_inductor.patterns.kernels import Kernel, narrowed_statistics
 from fixed_inductor.patterns.kernels.source import Function, UnreadableKernel
-from fixed_inductor.patterns.kernels.values import Constant, Op, reach
+from fixed_inductor.patterns.kernels.value import Constant
+from fixed_inductor.patterns.location import Location
 
 JIT = re.compile(r"(triton\.)?jit\b")
 
@@ -49,9 +50,8 @@ def in_bfloat16(function):
     """A launch in which each argument that is used as a pointer, or as a dtype, has bf16 for it."""
     values = Kernel(function, {}, {}, read).values
     names = dict(zip(values, (parameter.arg for parameter in function.parse().args.args), strict=False))
-    stores = [value.inputs[0] for value in values if value.inputs and value.inputs[0].op is Op.CAST]
-    accesses = [value for value in values if value.op is Op.LOAD] + [cast for cast in stores if not cast.site]
-    bases = reach(accesses, lambda value: [operand for operand in value.inputs[:1] if operand.op is not Op.LOAD])
+    accesses = [value for value in values if value.op in (ops.LOAD, ops.STORE, ops.ATOMIC)]
+    bases = reach(accesses, lambda value: [operand for operand in value.operands[:1] if operand.op is not ops.LOAD])
     dtypes = {ast.unparse(value.dtype_site.node) for value in values if value.dtype_site}
     arguments = {name: Constant(tl.bfloat16) for name in names.values() if name in dtypes}
     arguments |= {names[base]: tl.pointer_type(tl.bfloat16) for base in bases if base in names}

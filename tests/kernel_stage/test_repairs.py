@@ -8,7 +8,7 @@ import triton
 import triton.language as language
 from triton.language import constexpr
 
-from fixed_inductor.patterns.core.location import Location
+from fixed_inductor.patterns.location import Location
 from kernel_stage import defective
 from kernel_stage.support import COLUMNS, DEVICE, ROWS, arguments_for, centred, close_rows, output_of, reviewed
 

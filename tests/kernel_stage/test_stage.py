@@ -8,11 +8,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fixed_inductor import FixedInductor
 from fixed_inductor.passes import cache
-from fixed_inductor.passes.joint_stage import JointStage
+from fixed_inductor.passes.review import Review
+from fixed_inductor.passes.stages.joint import JointStage
+from fixed_inductor.patterns import Defect, Op, Repair, Rule, ops, rewrite_source
+from fixed_inductor.patterns.kernels import KernelDefect, narrowed_statistics
+from fixed_inductor.patterns.rules.premature_downcast import PrematureDowncast
 from kernel_stage.defective import in_helpers, looped, row, stored_in_a_branch_not_taken, widened_again
 from kernel_stage.support import (
     COLUMNS,
-    KernelRule,
     arguments_for,
     centred,
     close_rows,
@@ -22,6 +25,15 @@ from kernel_stage.support import (
     review_of,
     reviewed,
 )
+
+
+class KernelRule(Rule):
+    """A rule that judges a kernel as a whole."""
+
+    name, advice = "premature-downcast", "subtract in float32"
+
+    def check_kernel(self, kernel):
+        return narrowed_statistics(kernel)
 
 
 def launch_of(kernel, dtype=torch.float16, **options):
@@ -63,7 +75,7 @@ def test_each_dtype_is_analysed_once_in_all_subgraphs():
     first, second, wide = launch_of(widened_again), launch_of(widened_again), launch_of(widened_again, torch.float32)
     review = review_of(parent_of(first, second, wide), rule)
 
-    assert rule.calls == 2 and len(review.findings) == 1
+    assert rule.calls == 2 and [finding.layers for finding in review.findings] == [2]
     assert launched_by(first) is launched_by(second) is not widened_again
     assert launched_by(wide) is widened_again
 
@@ -183,18 +195,56 @@ def test_rule_that_raises_changes_nothing():
         def check_kernel(self, kernel):
             raise KeyError("missing")
 
+    class BrokenToo(PrematureDowncast):
+        def judge_kernel(self, match, facts):
+            raise KeyError("missing")
+
     gm = launch_of(widened_again)
-    review = review_of(gm, Broken())
-    assert [gap.kind for gap in review.gaps] == ["rule failure"] and not review.findings
+    review = review_of(gm, Broken(), BrokenToo())
+    assert {gap.kind for gap in review.gaps} == {"rule failure"} and not review.findings
     assert launched_by(gm) is widened_again
 
 
 def test_a_launch_that_is_traced_again_keeps_its_cache_key():
     def key_of(gm):
-        stage = JointStage(gm, FixedInductor()._pipeline.policy)
+        stage = JointStage(gm, Review(FixedInductor()._pipeline.policy))
         stage.lines = {"a hand-written backward"}
         return cache.key(gm, stage)
 
     first, again, other = launch_of(widened_again), launch_of(widened_again), launch_of(widened_again, torch.bfloat16)
     assert first.code != again.code
     assert key_of(first) == key_of(again) != key_of(other)
+
+
+def test_a_rule_may_report_on_a_whole_kernel():
+    class Doubtful(KernelRule):
+        def check_kernel(self, kernel):
+            return [KernelDefect(kernel.function.location, "it is long", "", (), "it may have to be")]
+
+    (finding,) = review_of(launch_of(widened_again), Doubtful()).findings
+    assert (finding.problem, finding.outcome) == ("It is long.", "Not repaired: it may have to be.")
+
+
+class Rewrites(Rule):
+    """Puts the difference in a kernel into a template."""
+
+    advice, kernel_pattern = "none", Op(ops.SUB)
+
+    def __init__(self, name, template):
+        self.name, self.template = name, template
+
+    def judge_kernel(self, match, facts):
+        return Defect(match.root, "a difference", Repair("done", lambda: rewrite_source(match.root, self.template)))
+
+
+def test_two_edits_of_one_expression_both_apply():
+    x = close_rows(torch.float32)
+    gm = graph_of(widened_again, arguments := arguments_for(widened_again, x))
+    review = review_of(gm, Rewrites("doubles", "{} * 2"), Rewrites("adds", "{} + 1"))
+    assert [finding.fixed for finding in review.findings] == [True, True]
+    assert torch.equal(output_of(launched_by(gm), arguments), (output_of(widened_again, arguments) * 2 + 1).float())
+
+
+def test_two_replacements_of_one_expression_are_not_both_called_repaired():
+    review = review_of(launch_of(widened_again, torch.float32), Rewrites("one", "x * 0"), Rewrites("other", "x * 1"))
+    assert [finding.fixed for finding in review.findings] == [True, False]

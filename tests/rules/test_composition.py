@@ -4,7 +4,10 @@ import dataclasses
 import itertools
 
 import torch
-from harness import Spy, cases, evaluate, in_float64, is_close
+from harness import cases
+
+from fixed_inductor.testing.running import evaluate, in_float64, is_close
+from fixed_inductor.testing.spy import Spy
 
 DOWNCAST, OVERFLOW, EPSILON, LOG = "premature-downcast", "fp16-overflow", "vanishing-epsilon", "log-of-exp"
 

@@ -2,12 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, evaluate, in_float64, snapshot
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
-from fixed_inductor.patterns.embeddings import lookup
+from fixed_inductor.patterns import RowLookup
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate, in_float64
+from fixed_inductor.testing.spy import Spy
 
 RULE = "embedding-recast"
 IDS = torch.tensor([[1, 4, 4], [0, 2, 5]])
@@ -270,12 +272,11 @@ FUSED = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("embed", "is_fused"), FUSED.values(), ids=FUSED)
 def test_fusion_with_the_delta(embed, is_fused, device, monkeypatch):
-    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    monkeypatch.setattr(RowLookup, "has_kernels", True)
     inputs, spy = (IDS.to(device), *tables(device)), Spy(codegen=device == "cuda")
     got = evaluate(lambda ids, *weights: embed(ids, *weights).to(ids.dtype), inputs, spy)
     torch.testing.assert_close(got, evaluate(embed, in_float64(inputs)), rtol=1e-5, atol=1e-5, check_dtype=False)
-    assert ("lora_embedding" in spy.after[0]) == (is_fused and device == "cuda")
-    assert (spy.before != spy.after) == is_fused
+    assert ("lora_embedding" in spy.after[0]) == (spy.before != spy.after) == is_fused
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -283,13 +284,27 @@ def test_fusion_with_a_symbolic_scale_and_a_narrower_base(device, monkeypatch):
     def embed(ids, w, a, b, scale):
         return (F.embedding(ids, w) + (F.embedding(ids, a) @ b) * scale).to(w.dtype)
 
-    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    monkeypatch.setattr(RowLookup, "has_kernels", True)
     ids, (w, a, b), spy = IDS.to(device), tables(device), Spy(codegen=device == "cuda")
     compiled = torch.compile(lambda ids, *rest: embed(ids, *rest).to(ids.dtype), backend=spy, dynamic=True)
     with pytest.warns(UserWarning, match=RULE):
         for scale in 0.5, 3.0:
             torch.testing.assert_close(compiled(ids, w.half(), a, b, scale), embed(ids, w.half(), a, b, scale))
     assert spy.before[0] != spy.after[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fusion_under_autocast(device, monkeypatch):
+    def embed(ids, *weights):
+        with torch.autocast(device, torch.bfloat16):
+            return lora(ids, *weights)
+
+    monkeypatch.setattr(RowLookup, "has_kernels", True)
+    weights = [(x.detach() * 2).round().clamp(-3, 3).div(4).requires_grad_() for x in tables(device)]  # Sums are exact.
+    inputs, spy = (IDS.to(device), *weights), Spy(codegen=device == "cuda")
+    got = evaluate(lambda ids, *weights: embed(ids, *weights).to(ids.dtype), inputs, spy)
+    torch.testing.assert_close(got, evaluate(embed, inputs), rtol=0, atol=0)
+    assert "lora_embedding" in spy.after[0]
 
 
 @pytest.mark.gpu

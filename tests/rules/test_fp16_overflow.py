@@ -5,7 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, cases, snapshot
+from harness import cases
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "fp16-overflow"
 
@@ -32,7 +34,17 @@ def test_a_square_before_a_root():
 
 def test_a_matmul_before_its_scale_stays_in_float16():
     spy = check(scores, large(2, 4, 48, around=40), large(2, 4, 48, around=40))
-    assert [line.split()[1][:3] for line in spy.after[0].splitlines() if "matmul" in line] == ["f16"]
+    assert [line.split()[1][:3] for line in spy.after[0].splitlines() if "scaled_bmm" in line] == ["f16"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_matmul_before_a_scale_in_a_tensor_keeps_its_factors_in_float16(device):
+    def program(q, k, scale):
+        return q @ k.mT * scale
+
+    q, k = (large(2, 4, 48, around=40).detach().to(device).requires_grad_() for _ in range(2))
+    spy = check(program, q, k, torch.tensor(1 / 16, device=device).half())
+    assert "wide_bmm" in spy.after[0] and "f32[2, 4, 48]" not in spy.after[0]
 
 
 def test_a_matmul_under_autocast():
@@ -137,13 +149,15 @@ def test_snapshot():
         snapshot(scores, large(2, 64), large(3, 64)),
         """\
 # before
-%0: f16[64, 3] = view(k)
+%0: f16[64, 3] = mT(k)
 %1: f16[2, 3] = matmul(q, %0)
 %2: f16[2, 3] = div(%1, 8.0)
 return %2
 # after
-%0: f16[64, 3] = view(k)
-%1: f16[2, 64] = mul(q, 0.125)
-%2: f16[2, 3] = matmul(%1, %0)
-return %2""",
+%0: f16[64, 3] = mT(k)
+%1: f16[1, 2, 64] = reshape(q)
+%2: f16[1, 64, 3] = reshape(%0)
+%3: f16[1, 2, 3] = fixed_inductor::scaled_bmm(%1, %2, scale=0.125)
+%4: f16[2, 3] = view(%3)
+return %4""",
     )

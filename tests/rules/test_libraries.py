@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
-from harness import Spy, evaluate, in_float64, is_close
+
+from fixed_inductor.testing.running import evaluate, in_float64, is_close
+from fixed_inductor.testing.spy import Spy
 
 transformers = pytest.importorskip("transformers")
 

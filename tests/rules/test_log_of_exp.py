@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, cases, snapshot
+from harness import cases
 from torch.utils.checkpoint import checkpoint
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "log-of-exp"
 LOGITS = torch.tensor([[-120.0, -3, 0, 2, 130], [1, 2, 3, 4, -200]], requires_grad=True)

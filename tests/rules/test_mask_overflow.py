@@ -5,7 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, evaluate, snapshot
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "mask-overflow"
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -43,9 +46,13 @@ def one_mask(z, a, b):
 
 @pytest.mark.parametrize(("dtype", "dynamic"), [(BF16, False), (FP32, True)])
 def test_the_sum_of_two_masks(dtype, dynamic):
+    def added(z, a, b):
+        """The masks swallow the scores, whose gradient still flows."""
+        return (z + (a | b).double() * -1e300).softmax(-1)
+
     z, a, b = case(dtype)
     assert_repaired(
-        RULE, two_masks, z.requires_grad_(), a, b, exact=exact, mended=one_mask, rtol=0.01, atol=0.004, dynamic=dynamic
+        RULE, two_masks, z.requires_grad_(), a, b, exact=added, mended=one_mask, rtol=0.01, atol=0.004, dynamic=dynamic
     )
 
 
@@ -168,11 +175,10 @@ def test_masks_that_are_passed_in_keep_their_infinities():
 @pytest.mark.parametrize(
     "attend",
     [
-        lambda q, mask: F.scaled_dot_product_attention(q, q, q, attn_mask=mask, scale=1),
         lambda q, mask: torch.baddbmm(mask, q, q.mT).softmax(-1) @ q,
         lambda q, mask: (q @ q.mT + mask).softmax(-1, dtype=BF16) @ q,
     ],
-    ids=["attention", "baddbmm", "dtype of the softmax"],
+    ids=["baddbmm", "dtype of the softmax"],
 )
 def test_an_fp32_mask_under_autocast(attend):
     def defective(q, hidden):
@@ -183,6 +189,22 @@ def test_an_fp32_mask_under_autocast(attend):
     assert_repaired(
         RULE, defective, q / 2, hidden, exact=lambda q, a: exact(q @ q.mT, a, a) @ q, rtol=0, atol=0.02, codegen=False
     )
+
+
+def test_fused_attention_gives_zeros_and_is_left_alone():
+    def attend(q, hidden):
+        return F.scaled_dot_product_attention(q, q, q, torch.where(hidden, -HUGE, 0).to(q.dtype))
+
+    assert_left_alone(attend, *case(BF16, (2, 8, 8))[:2])
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16, FP32])
+@pytest.mark.parametrize("softmax", ["method", "by hand"])
+def test_a_position_masked_once_still_outweighs_one_masked_twice(dtype, softmax):
+    z, a = torch.zeros(2, 2, dtype=dtype), torch.ones(2, 2, dtype=torch.bool)
+    b = torch.tensor([[False, True], [True, True]])
+    (got,) = evaluate(lambda *x: SOFTMAXES[softmax](MASKINGS["two in turn"](*x)), (z, a, b), Spy())
+    assert got.tolist() == [[1, 0], [0.5, 0.5]]
 
 
 CORRECT = {
@@ -241,10 +263,16 @@ def test_snapshot():
         """\
 # before
 %0: f16[4, 8] = where(a, -1000000000.0, z)
-%1: f16[4, 8] = softmax(%0)
+%1: f16[4, 8] = softmax(%0, dim=-1)
 return %1
 # after
-%0: f16[4, 8] = where(a, -65504.0, z)
-%1: f16[4, 8] = softmax(%0)
-return %1""",
+%0: f16[4, 8] = where(a, -1000000000.0, z)
+%1: f32[4, 8] = cast(%0)
+%2: bool[4, 8] = eq(%1, -inf)
+%3: bool[4, 8] = eq(%1, -3.4028234663852886e+38)
+%4: f32[4, 8] = where(%3, -3.4028230607371207e+38, %1)
+%5: f32[4, 8] = where(%2, -3.4028234663852886e+38, %4)
+%6: f32[4, 8] = softmax(%5, dim=-1)
+%7: f16[4, 8] = cast(%6)
+return %7""",
     )

@@ -4,7 +4,11 @@ import random
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, cases, evaluate, snapshot
+from harness import cases
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "narrow-positions"
 BF16 = torch.bfloat16
@@ -142,13 +146,13 @@ def test_snapshot():
         snapshot(table, FREQUENCIES),
         """\
 # before
-%0: i64[1024] = arange()
+%0: i64[1024] = arange(0, 1024, 1)
 %1: bf16[1024] = cast(%0)
 %2: bf16[1024, 8] = matmul(%1, frequencies)
 %3: bf16[1024, 8] = sin(%2)
 return %3
 # after
-%0: i64[1024] = arange()
+%0: i64[1024] = arange(0, 1024, 1)
 %1: f32[1024] = cast(%0)
 %2: f32[8] = cast(frequencies)
 %3: f32[1024, 8] = matmul(%1, %2)

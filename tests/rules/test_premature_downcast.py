@@ -3,8 +3,10 @@ import random
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, cases, snapshot
+from harness import cases
 from torch.utils.checkpoint import checkpoint
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "premature-downcast"
 BF16 = torch.bfloat16
@@ -226,13 +228,13 @@ def test_snapshot():
         """\
 # before
 %0: f32[2, 8] = cast(x)
-%1: f32[2, 1] = mean(%0)
+%1: f32[2, 1] = mean(%0, dim=-1, keepdim=True)
 %2: bf16[2, 1] = cast(%1)
 %3: bf16[2, 8] = sub(x, %2)
 return %3
 # after
 %0: f32[2, 8] = cast(x)
-%1: f32[2, 1] = mean(%0)
+%1: f32[2, 1] = mean(%0, dim=-1, keepdim=True)
 %2: f32[2, 8] = sub(%0, %1)
 %3: bf16[2, 8] = cast(%2)
 return %3""",

@@ -6,7 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, cases, evaluate, snapshot
+from harness import cases
+
+from fixed_inductor.testing import snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "quant-state-copy"
 
@@ -38,7 +42,7 @@ def test_a_copy_that_is_only_read_is_not_made():
     with pytest.warns(UserWarning, match=RULE):
         assert compiled(rebinds, spy)(s, ids).tolist() == [9, 5]
     assert [(f.rule, f.fixed, f.lineno) for f in spy.findings] == [(RULE, True, rebinds.__code__.co_firstlineno + 1)]
-    assert "view" not in spy.after[0]
+    assert "clone" not in spy.after[0]
     assert (s.scales.tolist(), s.blocksize) == (list(range(8)), 64)
 
 

@@ -5,11 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, evaluate, snapshot
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
-from fixed_inductor.patterns.stacking import products
+from fixed_inductor.patterns.rules.stacked_fp8_scale import products
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "stacked-fp8-scale"
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
@@ -398,7 +400,7 @@ def row_scale_device(request, monkeypatch):
     if request.param == "cpu":
         if torch.__version__ < "2.12":
             pytest.skip("the CPU takes only one scale for each operand")
-        monkeypatch.setattr(products, "_has_row_kernel", lambda device: True)
+        monkeypatch.setattr(products, "scales_rows", lambda device, second, out: True)
     return request.param
 
 
@@ -461,7 +463,8 @@ def test_interleaved_parts_are_requantized(device):
         return x * x_scale @ torch.stack(values(codes, scales), 1).flatten(0, 1).T
 
     inputs = *quantize(torch.eye(32, device=device)), *shards((16, 32), (16, 32), device=device)
-    assert_repaired(RULE, defective, *inputs, exact=exact, codegen=device == "cuda", **REQUANTIZED)
+    spy = assert_repaired(RULE, defective, *inputs, exact=exact, codegen=device == "cuda", **REQUANTIZED)
+    assert "requantized" in spy.findings[0].outcome
 
 
 # Tensor subclasses
@@ -619,8 +622,8 @@ def test_snapshot():
 %1: f32[] = maximum(a_scale, b_scale)
 return %0, %1
 # after
-%0: f8_e4m3fn[6, 8] = fixed_inductor::cat_requantize(a, b, a_scale, b_scale)
-%1: f8_e4m3fn[6, 8] = getitem(%0)
-%2: f32[] = getitem(%0)
+%0: f8_e4m3fn[6, 8] = fixed_inductor::cat_requantize(a, b, a_scale, b_scale, dim=0)
+%1: f8_e4m3fn[6, 8] = getitem(%0, index=0)
+%2: f32[] = getitem(%0, index=1)
 return %1, %2""",
     )

@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, evaluate, snapshot
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "unsaturated-cast"
 E4M3, E5M2, E4M3_UZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
@@ -57,11 +60,17 @@ def test_image_output():
     assert_repaired(RULE, defective, torch.randn(3, 8, 8), exact=exact, rtol=0)
 
 
-def test_nan_stays_nan_and_gradients_stop_at_the_ends():
-    x = torch.tensor([1.0, 1000.0, -torch.inf, torch.nan], requires_grad=True)
-    values, gradient = evaluate(lambda x: (x * 2).to(E4M3).float(), [x], Spy())
-    torch.testing.assert_close(values, torch.tensor([2, 448, -448, torch.nan]), rtol=0, atol=0, equal_nan=True)
-    assert gradient[:3].tolist() == [0.5, 0, 0]
+def test_what_is_not_finite_stays_so_and_gradients_pass():
+    x = torch.tensor([1.0, 1e6, -torch.inf, torch.nan], requires_grad=True)
+    values, gradient = evaluate(lambda x: (x * 2).to(E5M2).float(), [x], Spy())
+    want = torch.tensor([2, 57344, -torch.inf, torch.nan])
+    torch.testing.assert_close(values, want, rtol=0, atol=0, equal_nan=True)
+    assert gradient.tolist() == [0.5, 1, 1.5, 0.5]
+
+
+def test_a_quotient_that_overflows_float16_saturates():
+    x, scale = torch.tensor([1.0, 1000.0]).half(), torch.tensor(2.0**-10).half()
+    assert evaluate(lambda x, scale: (x / scale).to(E5M2), [x, scale], Spy(codegen=False))[0].tolist() == [1024, 57344]
 
 
 SCALINGS = {
@@ -235,7 +244,9 @@ def test_snapshot():
 return %1
 # after
 %0: f32[4, 32] = div(x, scale)
-%1: f32[4, 32] = clamp(%0, -57344.0, 57344.0)
-%2: f8_e5m2[4, 32] = cast(%1)
-return %2""",
+%1: bool[4, 32] = isinf(%0)
+%2: f32[4, 32] = clamp(%0, -57344.0, 57344.0)
+%3: f32[4, 32] = where(%1, %0, %2)
+%4: f8_e5m2[4, 32] = cast(%3)
+return %4""",
     )

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, evaluate, snapshot
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -9,6 +8,9 @@ from fixed_inductor.lowering import blockwise
 from fixed_inductor.lowering.block_formats import Layout
 from fixed_inductor.lowering.layouts import declare_layouts
 from fixed_inductor.lowering.quantized_tensor import QuantizedTensor, quantize
+from fixed_inductor.testing import assert_left_alone, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "unused-fp8-layout"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -197,10 +199,10 @@ def test_snapshot():
         """\
 # before
 %0: f8_e5m2[4, 8] = unused_layout_test::cast(x)
-%1: f8_e5m2[8, 4] = getitem(%0)
+%1: f8_e5m2[8, 4] = getitem(%0, index=1)
 return %1
 # after
-%0: f8_e5m2[0, 8] = unused_layout_test::cast(x)
-%1: f8_e5m2[8, 4] = getitem(%0)
+%0: f8_e5m2[0, 8] = unused_layout_test::cast(x, plain=False)
+%1: f8_e5m2[8, 4] = getitem(%0, index=1)
 return %1""",
     )

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, cases, snapshot
+from harness import cases
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "vanishing-epsilon"
 
@@ -141,13 +143,13 @@ def test_snapshot():
         """\
 # before
 %0: f16[2, 8] = abs(x)
-%1: f16[2, 1] = amax(%0)
+%1: f16[2, 1] = amax(%0, dim=-1, keepdim=True)
 %2: f16[2, 1] = add(%1, 1e-08)
 %3: f16[2, 8] = div(x, %2)
 return %3
 # after
 %0: f16[2, 8] = abs(x)
-%1: f16[2, 1] = amax(%0)
+%1: f16[2, 1] = amax(%0, dim=-1, keepdim=True)
 %2: f32[2, 1] = cast(%1)
 %3: f32[2, 1] = add(%2, 1e-08)
 %4: f32[2, 8] = cast(x)

@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, evaluate, snapshot
 from torch._inductor.utils import run_and_get_code
 
-from fixed_inductor.patterns.embeddings import lookup
+from fixed_inductor.patterns import RowLookup
+from fixed_inductor.testing import assert_left_alone, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "whole-table-dequant"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -55,7 +57,7 @@ def test_the_shipped_modules_compile_whole_and_keep_their_bits(kind, width, dtyp
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_gathered_bytes_and_scales_are_fused_with_no_finding(device, monkeypatch):
-    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    monkeypatch.setattr(RowLookup, "has_kernels", True)
     weight, spy = embedding("nf4", 128, H, device).weight, Spy(codegen=device == "cuda")
 
     def mended(ids, packed, absmax):
@@ -70,7 +72,7 @@ def test_gathered_bytes_and_scales_are_fused_with_no_finding(device, monkeypatch
 @pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
 @pytest.mark.parametrize(("width", "nested"), [(128, False), (100, True)])
 def test_the_shipped_module_is_fused_with_dynamic_shapes(width, nested, monkeypatch):
-    monkeypatch.setattr(lookup, "has_kernels", lambda value: True)
+    monkeypatch.setattr(RowLookup, "has_kernels", True)
     module, spy = embedding("nf4", width, F32, "cpu", nested=nested), Spy(codegen=False)
     compiled = torch.compile(module, backend=spy, fullgraph=True, dynamic=True)
     assert all(torch.equal(compiled(ids), module(ids)) for ids in (IDS, torch.randint(40, (5, 9))))
@@ -134,14 +136,14 @@ def test_snapshot():
         snapshot(lambda packed, ids: F.embedding(ids, dequantize(packed)), packed, IDS),
         """\
 # before
-%0: f32[40, 10] = bitsandbytes::dequantize_4bit(packed, dequantize.__closure__[0].cell_contents.absmax)
+%0: f32[40, 10] = bitsandbytes::dequantize_4bit(packed, dequantize.__closure__[0].cell_contents.absmax, blocksize=64, quant_type='nf4')
 %1: f32[2, 3, 10] = gather(%0, ids)
 return %1
 # after
 %0: u8[200, 1] = bitcast(packed)
 %1: u8[200] = view(%0)
-%2: f32[7] = view(dequantize.__closure__[0].cell_contents.absmax)
+%2: f32[7] = detach(dequantize.__closure__[0].cell_contents.absmax)
 %3: f32[7] = view(%2)
-%4: f32[2, 3, 10] = fixed_inductor::embedding_4bit_unfused(ids, %1, %3)
+%4: f32[2, 3, 10] = fixed_inductor::embedding_4bit_unfused(ids, %1, %3, rows=40, width=10, blocksize=64, quant_type='nf4')
 return %4""",
     )

@@ -4,7 +4,10 @@ import random
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from harness import Spy, assert_left_alone, assert_repaired, evaluate, snapshot
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 
 RULE = "zero-amax-scale"
 E4M3 = torch.float8_e4m3fn
@@ -207,16 +210,16 @@ def test_snapshot():
         """\
 # before
 %0: f32[4, 32] = abs(x)
-%1: f32[4, 1] = amax(%0)
+%1: f32[4, 1] = amax(%0, dim=-1, keepdim=True)
 %2: f32[4, 1] = div(%1, 448)
 %3: f32[4, 32] = div(x, %2)
 %4: f8_e4m3fn[4, 32] = cast(%3)
 return %4, %2
 # after
 %0: f32[4, 32] = abs(x)
-%1: f32[4, 1] = amax(%0)
+%1: f32[4, 1] = amax(%0, dim=-1, keepdim=True)
 %2: f32[4, 1] = div(%1, 448)
-%3: bool[4, 1] = eq(%2)
+%3: bool[4, 1] = eq(%2, 0)
 %4: f32[4, 1] = where(%3, 1.0, %2)
 %5: f32[4, 32] = div(x, %4)
 %6: f8_e4m3fn[4, 32] = cast(%5)

@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from harness import assert_left_alone, assert_repaired, snapshot
+
+from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "zero-point-wrap"
 

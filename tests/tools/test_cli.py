@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fixed_inductor.cli import main
+from fixed_inductor.cli.commands import main
 from fixed_inductor.patterns import builtin_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fixed_inductor import DefectWarning
 from fixed_inductor.patterns import builtin_rules
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -52,7 +53,8 @@ def test_stacked_fp8_scale(output_of):
 
 
 def test_fp8_linear(output_of):
-    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output_of("fp8_linear"))]
+    with pytest.warns(DefectWarning, match=r"(?s)\[unused-fp8-layout\].*fp8_linear\.py.*Repaired"):
+        losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output_of("fp8_linear"))]
     assert losses[-1] < losses[0]
 
 

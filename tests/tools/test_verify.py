@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fixed_inductor import Finding, Gap, Measurement, Verification, verify
-from fixed_inductor.measuring import count_non_finite, peak_bytes, relative_error
-from fixed_inductor.passes.float64 import Float64Mode
+from fixed_inductor.measure.float64 import Float64Mode
+from fixed_inductor.measure.metrics import count_non_finite, peak_bytes, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error::fixed_inductor.DefectWarning")
 
@@ -22,8 +22,10 @@ def in_float64(fn, *inputs):
     return mode.exact(result), mode.unpromoted
 
 
-def assert_exact(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-13, atol=1e-13)
+def assert_exact(got, want, amplification=64):
+    """Equal but for the order of float64 sums, whose errors are relative to the largest element and not to each."""
+    tolerance = amplification * torch.finfo(torch.float64).eps * want.abs().max().item()
+    torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
 
 
 def test_a_defect_is_measured_forward_and_backward():
@@ -105,7 +107,11 @@ def test_the_reference_promotes_casts_autocast_and_gradients():
         return torch.autograd.grad(y.sin().sum(), weight)[0]
 
     got, unpromoted = in_float64(gradient, x, weight)
-    assert_exact(got, gradient(x.double(), weight.double(), narrow=False))
+    # A softmax and a sine each multiply an error by the size of their argument, after three sums of 8 terms.
+    y = (x.double() @ weight.double() @ weight.double()).abs().max().item()
+    amplification = 3 * 8 * (8**0.5 * y**2) * y
+    assert amplification < 2**24  # Far less than a single rounding to float32 would need.
+    assert_exact(got, gradient(x.double(), weight.double(), narrow=False), amplification)
     assert not unpromoted
 
 

@@ -1,0 +1,1 @@
+"""`scan` and `verify`: they run a user's model, measure it, and put its state back."""

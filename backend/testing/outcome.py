@@ -1,0 +1,91 @@
+"""All that a caller can see of one call, as it runs and as it would be in float64."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fixed_inductor.measure.float64 import Float64Mode
+from fixed_inductor.testing.calls import Call
+from fixed_inductor.testing.running import Program, copied, forward_and_backward, tensors
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: list[Tensor]
+    gradients: list[Tensor]
+    #: As the call left them.
+    inputs: list[Tensor]
+
+    def form(self) -> dict[str, list[Any]]:
+        """What must stay exactly as it is. A result's alias is the first input or result that shares its memory."""
+        named = {**_named("input", self.inputs), **_named("result", self.results)}
+        owners = {x.untyped_storage(): name for name, x in reversed(named.items())}
+        return {
+            "shapes": [tuple(x.shape) for x in self.results],
+            "dtypes": [x.dtype for x in self.results],
+            "aliases": [owners[x.untyped_storage()] if x.numel() else None for x in self.results],
+        }
+
+    def values(self, decode: Callable[..., Any] | None = None) -> dict[str, Tensor]:
+        found = {**_named("result", self.results), **_named("gradient", self.gradients)}
+        if decode is not None:
+            found = _named("decoded result", tensors(decode(*found.values())))
+        return {name: x.detach() for name, x in {**found, **_named("input", self.inputs)}.items()}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Outcome":
+        return replace(self, **{name: [*map(change, part)] for name, part in vars(self).items()})
+
+
+def run(program: Program, call: Call, arguments: Sequence[Any] | None = None) -> Outcome:
+    """`arguments` hold the call's inputs, and are by default a copy of them."""
+    arguments = copied(call.inputs) if arguments is None else arguments
+    return Outcome(*forward_and_backward(program, arguments, call.loss_scale), tensors(arguments))
+
+
+def run_in_float64(program: Program, call: Call, mode: Float64Mode | None = None) -> Outcome:
+    mode, arguments = mode or Float64Mode(), copied(call.inputs)
+    with mode.active():
+        outcome = run(program, call, arguments)
+    return outcome.map(mode.exact)
+
+
+class RandomRounding(Float64Mode):
+    """Moves each result that its dtype cannot hold by up to a unit in the last place, up or down at random.
+
+    How far that moves a program's results is how far its own rounding can. Nothing overflows.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+        self._coarsest = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A period is rounded too, and its error counts once for each turn.
+        if func is torch.ops.aten.remainder.Scalar and not float(args[1]).is_integer():
+            args = args[0], args[1] * (1 + torch.finfo().eps * self._steps(torch.empty(())).item())
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        for x in [] if getattr(func, "is_view", True) else filter(Tensor.is_floating_point, tensors(result)):
+            info, exact = torch.finfo(x.dtype), self.exact(x).double()
+            self._coarsest = max(self._coarsest, info.eps if x.itemsize > 1 else 0)
+            unit = (info.eps * exact.abs().clamp(min=info.tiny)).minimum(exact.abs())
+            error = (exact != x.double()) * unit * self._steps(x)
+            if func is torch.ops.aten._softmax_backward_data.default:
+                # Fused attention takes the sum in this formula from its rounded result.
+                largest = self.exact(args[0]).abs().amax(args[2], keepdim=True)
+                error += self.exact(args[1]) * self._coarsest * largest * self._steps(largest)
+            if (error := error.nan_to_num(0, 0, 0)).any():
+                super().__torch_dispatch__(torch.ops.aten.copy_.default, (), (x, exact + error))
+        return result
+
+    def _steps(self, like: Tensor) -> Tensor:
+        """Between a half and 1, with either sign."""
+        draws = torch.rand(like.shape, generator=self._generator, dtype=torch.float64).to(like.device) - 0.5
+        return draws + draws.sign() / 2
+
+
+def _named(kind: str, values: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"{kind} {index}": x for index, x in enumerate(values)}

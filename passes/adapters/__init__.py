@@ -1,0 +1,1 @@
+"""Every contact with the private parts of torch and Triton."""

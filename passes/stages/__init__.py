@@ -1,0 +1,1 @@
+"""The four moments at which rules see a program: capture, forward, kernel and joint."""

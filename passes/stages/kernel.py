@@ -1,0 +1,73 @@
+"""The kernel stage: shows users' Triton kernels to the rules, and swaps repaired copies into one graph."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch.fx import GraphModule
+
+from fixed_inductor.passes.adapters.launches import launches
+from fixed_inductor.passes.driver import Driver
+from fixed_inductor.passes.review import Review
+from fixed_inductor.patterns.kernels import Kernel
+from fixed_inductor.patterns.kernels.loop_bounds import pin_loop_bounds
+from fixed_inductor.patterns.kernels.source import UnreadableKernel
+from fixed_inductor.patterns.location import Location
+from fixed_inductor.patterns.rule import Rule
+
+if TYPE_CHECKING:
+    from triton.runtime.jit import KernelInterface
+
+
+def run(gm: GraphModule, review: Review) -> None:
+    """Reviews each kernel that `gm` or a graph inside it launches. Takes Dynamo's graph or the joint one."""
+    rules = [rule for rule in review.policy.rules if rule.kernel_pattern or _reads_whole_kernels(rule)]
+    if not rules or not (found := launches(gm)):
+        return
+    from fixed_inductor.passes.adapters import kernel_copy, kernel_launch  # They need Triton, as any launch does.
+
+    reviewed: dict[Hashable, tuple[Kernel, Review]] = {}
+    copies: dict[Hashable, KernelInterface] = {}
+    for launch in found:
+        at: Location = launch.frames[0]
+        try:
+            kernel = kernel_launch.describe(launch)
+            at = kernel.function.location
+            if at.filename.startswith(kernel_copy.REPAIRED):  # The joint graph holds the copies made for Dynamo's.
+                continue
+            silenced = sorted(name for frame in launch.frames for name in frame.ignored_rules)
+            key = (id(kernel.function.jitted), repr((kernel.arguments, kernel.integers, kernel.grid, silenced)))
+            if key not in reviewed:
+                reviewed[key] = kernel, _review(kernel, rules, Review(review.policy))
+        except UnreadableKernel as error:
+            review.skipped("unreadable kernel", at, str(error))
+            continue
+
+        kernel, own = reviewed[key]
+        review.matches += [(finding, None) for finding in own.findings]
+        review.gaps += [gap for gap in own.gaps if gap not in review.gaps]
+        review.changes += own.changes
+        if repaired := kernel.repaired:
+            pinned = pin_loop_bounds(repaired, kernel.integers)
+            source = (id(kernel.function.jitted), pinned.source, pinned.diff)
+            if source not in copies:
+                copies[source] = kernel_copy.build(pinned)
+            launch.swap(kernel_copy.rewrap(launch.launcher, copies[source]))
+
+
+def _reads_whole_kernels(rule: Rule) -> bool:
+    return type(rule).check_kernel is not Rule.check_kernel
+
+
+def _review(kernel: Kernel, rules: list[Rule], review: Review) -> Review:
+    driver, whole = Driver(review), kernel.values[-1]
+    driver.run(kernel, [(r, r.kernel_pattern.anchors, r.check_kernel_value) for r in rules if r.kernel_pattern])
+    for rule in filter(_reads_whole_kernels, rules):
+        try:
+            defects = rule.check_kernel(kernel)
+        except Exception as error:
+            driver.failed(rule, kernel.function.location, error)
+            continue
+        for defect in defects:
+            driver.act(rule, whole, partial(defect.as_verdict, kernel))
+    return review

@@ -1,0 +1,38 @@
+"""The questions that a rule may ask."""
+
+from fixed_inductor.patterns.analysis import constants, exactness, failures, products, ranges, samples
+from fixed_inductor.patterns.analysis.intervals import Range
+from fixed_inductor.patterns.value import Value
+
+
+class Facts:
+    """Asking changes nothing. Each answer is stored with the value's program, until an edit outdates it."""
+
+    @staticmethod
+    def range(value: Value) -> Range:
+        """What the elements can be, in any call."""
+        return ranges.range_of(value, False)
+
+    @staticmethod
+    def sampled_range(value: Value) -> Range:
+        """What the elements can be, at the sizes and Python scalars of the call being compiled."""
+        return ranges.range_of(value, True)
+
+    literal = staticmethod(constants.literal)
+    is_exact = staticmethod(exactness.is_exact)
+    reduced_count = staticmethod(ranges.reduced_count)
+    product = staticmethod(products.product)
+
+    reaches_a_result = staticmethod(failures.reaches_a_result)
+    is_checked = staticmethod(failures.is_checked)
+    is_absorbed = staticmethod(failures.is_absorbed)
+    is_handled = staticmethod(failures.is_handled)
+
+    sample = staticmethod(samples.sample)
+    sampled_value = staticmethod(samples.sampled_value)
+    sampled_scale = staticmethod(samples.sampled_scale)
+    looks_like_mask = staticmethod(samples.looks_like_mask)
+
+
+#: What `Rule.judge` is given. A helper outside the rule's class may use it directly.
+facts = Facts()

@@ -1,1 +1,0 @@
-"""The matcher and the editing tools that the rules share."""

@@ -1,0 +1,116 @@
+"""Respells in-place arithmetic, such as `y += delta`, as the out-of-place ops that rules match."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fixed_inductor.patterns import ops
+from fixed_inductor.patterns.edits.replace import cast, in_graph
+from fixed_inductor.patterns.graph.calls import AUGMENTED, op_of, spelling_of
+from fixed_inductor.patterns.graph.flow import Flow
+from fixed_inductor.patterns.graph.node_value import is_same_tensor, layout_of
+from fixed_inductor.patterns.ops import Operator, Trait
+
+
+def functionalize(flow: Flow) -> None:
+    """Call it inside `flow.edit()`."""
+    if flow.writers:
+        _respell_temporaries(flow)
+        for writer in sorted({writer for writers in flow.writers.values() for writer in writers}):
+            _split_off_copy(flow, writer)
+
+
+def _respell_temporaries(flow: Flow) -> None:
+    """Respells all the writes to a temporary, or none of them."""
+    aliases = {storage: flow.aliases_in(storage) for storage in flow.writers}
+    respelled = []
+    for storage, writers in flow.writers.items():
+        nodes = aliases[storage]
+        is_temporary = nodes[0].op.startswith("call") and not any(flow.value(n).has(Trait.DETACHES) for n in nodes)
+        in_one_scope = flow.grad_scope(nodes[0]) == flow.grad_scope(writers[-1])
+        if is_temporary and in_one_scope and all(_is_private(flow, writer, nodes) for writer in writers):
+            respelled.append(storage)
+    writers = sorted(writer for storage in respelled for writer in flow.writers[storage])
+    same_tensor = {w: [n for n in aliases[flow.dialect.storage(w)] if n <= w and _same(flow, n, w)] for w in writers}
+    flow.forget_writes(respelled)
+    latest: dict[Node, Node] = {}
+    for writer in writers:
+        old = flow.value(writer)
+        pure = flow.value(_respell(flow, writer, _pure_target(writer), writer.kwargs))
+        result = in_graph(cast(old, pure, old.dtype)).node
+        for name in same_tensor[writer]:
+            current = latest.get(name, name)
+            flow.redirect(current, result, [user for user in current.users if user > writer])
+            latest[name] = result
+        flow.discard(writer)
+
+
+def _split_off_copy(flow: Flow, writer: Node) -> None:
+    """A write that must stay becomes arithmetic and a `copy_`, provided that its gradient needs no overwritten data."""
+    out, target = writer.kwargs.get("out"), _pure_target(writer)
+    if flow.dialect.disguise(writer) is not None or hasattr(writer.target, "_schema"):
+        return
+    if isinstance(out, Node) and _is_arithmetic(op_of(writer.target)):
+        result = _respell(flow, writer, writer.target, {k: v for k, v in writer.kwargs.items() if k != "out"})
+    elif target is not None and op_of(target) is ops.SUB and flow.value(writer).is_float:
+        out, result = writer.args[0], _respell(flow, writer, target, writer.kwargs)
+    else:
+        return
+    if flow.value(result).shape == flow.value(writer).shape:
+        with flow.graph.inserting_before(writer):
+            copy = flow.graph.call_method("copy_", (out, result))
+        flow.add(copy, by_repair=False)
+        flow.dialect.annotate(copy, flow.dialect.example(writer), like=writer)
+        flow.replace_writer(writer, copy)
+
+
+def has_pure_spelling(node: Node) -> bool:
+    return _pure_target(node) is not None
+
+
+def _is_arithmetic(op: Operator) -> bool:
+    """Whether the op gives the same, in place or not."""
+    return op in (ops.TRIL, ops.TRIU) or (Trait.ELEMENTWISE in op.traits and Trait.UNREPEATABLE not in op.traits)
+
+
+def _pure_target(node: Node) -> Any:
+    spelling = spelling_of(node.target)
+    if spelling in AUGMENTED and node.op == "call_function":
+        return getattr(operator, AUGMENTED[spelling])
+    if not spelling.endswith("_") or not _is_arithmetic(op_of(spelling[:-1])):
+        return None
+    if node.op == "call_method":
+        return spelling[:-1]
+    overload = getattr(node.target, "_overloadname", None)
+    if overload is None:
+        return getattr(torch, spelling[:-1], None)
+    return getattr(getattr(torch.ops.aten, spelling[:-1]), overload, None)
+
+
+def _same(flow: Flow, a: Node, b: Node) -> bool:
+    return is_same_tensor(flow.dialect.example(a), flow.dialect.example(b))
+
+
+def _is_private(flow: Flow, writer: Node, aliases: list[Node]) -> bool:
+    """Whether a write has a pure spelling, and is seen only through the tensor that it names."""
+    target = _pure_target(writer)
+    if target is None or flow.dialect.disguise(writer) is not None or flow.value(writer).tensor is None:
+        return False
+    others = (node for node in aliases if node < writer and not _same(flow, node, writer))
+    if any(user > writer for node in others for user in node.users):
+        return False
+    trial = Node(flow.graph, "trial", writer.op, target, writer.args, writer.kwargs)
+    try:
+        return layout_of(flow.dialect.evaluate(trial))[1:] == layout_of(flow.dialect.example(writer))[1:]
+    finally:
+        trial.args, trial.kwargs = (), {}
+
+
+def _respell(flow: Flow, writer: Node, target: Any, kwargs: dict[str, Any]) -> Node:
+    with flow.graph.inserting_before(writer):
+        node = flow.graph.create_node(writer.op, target, writer.args, kwargs)
+    flow.add(node, by_repair=False)
+    flow.dialect.annotate(node, flow.dialect.evaluate(node), like=writer)
+    return node

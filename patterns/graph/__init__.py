@@ -1,0 +1,1 @@
+"""An FX graph, read as values that flow from operands to users."""

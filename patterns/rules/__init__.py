@@ -1,0 +1,1 @@
+"""The built-in rules. Each file or package here holds one."""

@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.embedding_recast.rule import EmbeddingRecast as EmbeddingRecast

@@ -1,0 +1,133 @@
+import math
+
+import torch
+
+from fixed_inductor.patterns import (
+    Defect,
+    Facts,
+    Failure,
+    LeftAlone,
+    Match,
+    Op,
+    Repair,
+    Rule,
+    Trait,
+    Value,
+    Var,
+    Verdict,
+    facts,
+    ops,
+    paths,
+    replace,
+)
+from fixed_inductor.patterns.rules.log_of_exp.entropy import judge_entropy, may_be_logarithm
+from fixed_inductor.patterns.rules.log_of_exp.log_domain import Form, Term, argument_of, logarithm
+
+#: What the natural logarithm is divided by.
+_BASES = {ops.LOG: 1.0, ops.LOG1P: 1.0, ops.XLOGY: 1.0, ops.LOG2: math.log(2), ops.LOG10: math.log(10)}
+_PROBABILITIES = (ops.SIGMOID, Form.COMPLEMENT, ops.SOFTMAX, ops.SOFTMIN)
+_SUMS = (ops.ADD, ops.SUM, ops.MEAN, ops.CUMSUM)
+
+
+class LogOfExp(Rule):
+    """A logarithm is taken of a sigmoid, softmax or exponential that may have become 0 or infinity.
+
+    `log(sigmoid(-120))` is -inf in fp32, with a NaN gradient. Reward and preference losses meet such margins.
+    `p * log(p)` is NaN where `p` is 0, as for a masked logit.
+
+    ```python
+    loss = -torch.log(torch.sigmoid(chosen - rejected))
+    ```
+
+    Sums, products and ratios of these count too, such as `log(1 + exp(x))` and `log(exp(x) / exp(x).sum())`.
+
+    **Repair.** `logsigmoid`, `log_softmax`, softplus or `logsumexp` takes its place, with that function's gradient. A
+    sum whose terms are all masked has the gradient 0. `p * log(p)` is 0 where `p` is 0.
+
+    **Left alone.** An added epsilon; a clamp or a `where` that guards the logarithm, before or after; an exponent that
+    is known to be safe, such as `-abs(x)` or `x - x.max()`; a result that is tested for infinity.
+    """
+
+    name = "log-of-exp"
+    advice = "use F.logsigmoid, F.log_softmax, F.softplus, torch.logsumexp or torch.xlogy"
+    pattern = Op(_BASES) | Var("p") * Var("logarithm", may_be_logarithm)
+
+    def judge(self, match: Match, facts: Facts) -> Verdict:
+        if "p" in match:
+            return judge_entropy(match.root, match["p"], match["logarithm"])
+        log = match.root
+        if (argument := argument_of(log)) is None or not any(map(_has_stable_form, terms := argument.in_order())):
+            return None
+        dtypes = (value.dtype for value in (log, *(term.value for term in terms)) if value.dtype and value.is_float)
+        info = min(map(torch.finfo, dtypes), key=lambda info: info.max)
+        if not _can_vanish(terms, info) and not any(_can_overflow(term, info) for term in terms):
+            return LeftAlone("the exponents are known to be safe")
+        if facts.is_handled(log, _failure(log)):
+            return LeftAlone("the program handles the infinite result")
+
+        leaves = [term for term in terms if term.argument is not None and term.form != Form.MASK]
+        problem = f"a logarithm is taken of {leaves[0].form}(x), which leaves the dtype's range for large inputs"
+        repair = Repair("the stable form takes its place", lambda: _stabilise(log, argument))
+        return Defect(log, problem, repair, [leaf.value for leaf in leaves])
+
+
+def _stabilise(log: Value, argument: Term) -> None:
+    stable = logarithm(argument, log)
+    if log.op is ops.XLOGY:
+        replace(log, lambda x, y: x * torch.where((x == 0) & y.isinf(), 0.0, y), log.operand, stable)
+    else:
+        replace(log, lambda y: y if _BASES[log.op] == 1 else y / _BASES[log.op], stable)
+
+
+def _failure(log: Value) -> Failure:
+    low, high = facts.range(log)
+    return Failure.MINUS_INFINITY if high < math.inf else Failure.PLUS_INFINITY if low > -math.inf else Failure.INFINITY
+
+
+def _has_stable_form(term: Term) -> bool:
+    """A bare `log(exp(x))` has none: it is how a positive parameter, such as a Gaussian's scale, is written."""
+    is_probability = term.form is ops.EXP and paths.origin(term.value.operand).op in (ops.LOG_SOFTMAX, ops.LOG_SIGMOID)
+    return is_probability or term.form in (*_PROBABILITIES, *_SUMS)
+
+
+def _is_shifted(term: Term) -> bool:
+    """Whether a maximum was subtracted from an exponent, so that the largest exponential is about 1."""
+
+    def rescales(step: Value) -> bool:
+        return paths.is_transparent(step) or step.op in (ops.DIV, ops.MUL)
+
+    exponent = paths.origin(term.value.operand, rescales)
+    if exponent.op not in (ops.SUB, ops.NEG):
+        return exponent.op is ops.LOG_SOFTMAX
+    shift = paths.upstream(exponent.operands[-1], lambda step: rescales(step) or step.op is ops.WHERE)
+    return any(step.has(Trait.PICKS) or step.op is ops.LOGSUMEXP for step in shift)
+
+
+def _can_overflow(term: Term, info: torch.finfo) -> bool:
+    is_exponential = term.form in (ops.EXP, ops.EXP2)
+    return is_exponential and facts.sampled_range(term.value).high > info.max and not _is_shifted(term)
+
+
+def _can_vanish(terms: list[Term], info: torch.finfo) -> bool:
+    """Of the last of `terms`, each of which comes after its parts."""
+    vanishing, mixtures, large = set[Term](), set[Term](), set[Term]()
+    for term in terms:
+        is_weighted = term.form is ops.MUL and not any(x.is_number for x in term.value.operands)
+        if is_weighted or not mixtures.isdisjoint(term.parts):
+            mixtures.add(term)
+        if (_is_shifted(term) if term.form is ops.EXP else term.form in _PROBABILITIES) or not large.isdisjoint(
+            term.parts
+        ):
+            large.add(term)
+
+        if term.form == Form.COMPLEMENT:
+            vanishes = 1 - facts.sampled_range(term.value).high < info.eps
+        elif not term.parts:
+            is_exponential = term.argument is not None and term.form != Form.MASK
+            vanishes = is_exponential and facts.sampled_range(term.value).low < info.tiny
+        elif term.form in _SUMS:
+            vanishes = (term in mixtures or term not in large) and vanishing.issuperset(term.parts)
+        else:
+            vanishes = not vanishing.isdisjoint(term.parts)
+        vanishing |= {term} if vanishes else set()
+    return terms[-1] in vanishing

@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.premature_downcast.rule import PrematureDowncast as PrematureDowncast

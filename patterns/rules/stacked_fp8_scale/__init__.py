@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.stacked_fp8_scale.rule import StackedFp8Scale as StackedFp8Scale

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from benchmarks.timing import Check, Row, show
+from benchmarks.rows import SHIPPED, Row, show
 
 LAYERS, WIDTH, HEADS = 12, 256, 4
 REPEATS = 3
 NODES = (5_000, 50_000)
-STOCK = "stock Inductor"
 
 
 class Block(nn.Module):
@@ -59,10 +58,9 @@ def _compile_rows() -> list[Row]:
     with ThreadPoolExecutor(min(2 * REPEATS, (os.cpu_count() or 2) // 2 * 2 or 1)) as pool:
         times = list(pool.map(_cold_then_warm, ["fixed_inductor", "inductor"] * REPEATS))
     rows = []
-    for index, (work, limit) in enumerate((("cold compile", 1.05), ("warm compile, new process", 1.15))):
+    for index, work in enumerate(("cold compile", "warm compile, new process")):
         ours, stock = (statistics.median(pair[index] for pair in times[start::2]) for start in (0, 1))
-        check = Check(f"at most {limit}x {STOCK}", f"{ours / stock:.3f}x", ours / stock <= limit)
-        rows.append(Row(f"{work}, {LAYERS}-layer transformer", "s", ours, {STOCK: stock}, checks=[check]))
+        rows.append(Row(f"{work}, {LAYERS}-layer transformer", "s", ours, {SHIPPED: stock}))
     return rows
 
 
@@ -112,8 +110,7 @@ def _matching_row() -> Row:
     graphs = {nodes: _long_graph(nodes) for nodes in NODES}
     rounds = [[_matching_time(gm, max(NODES) // nodes) for nodes, gm in graphs.items()] for _ in range(REPEATS)]
     small, large = map(min, zip(*rounds, strict=True))
-    check = Check("at most 12x the time, for 10x the nodes", f"{large / small:.1f}x", large / small <= 12)
-    return Row(f"matching, {NODES[1]} nodes", "s", large, {f"{NODES[0]} nodes": small}, checks=[check])
+    return Row(f"matching, {NODES[1]} nodes", "s", large, {f"{NODES[0]} nodes": small})
 
 
 def run() -> list[Row]:

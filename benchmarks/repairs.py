@@ -1,6 +1,5 @@
-"""The cost of the eight numerical repairs: each defective program, repaired, against its source mended by hand."""
+"""Each numerical repair alone, against stock Inductor on the source mended by hand."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -8,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.timing import Check, Row, gpu_time, show
-from fixed_inductor import FixedInductor
+from benchmarks.rows import MENDED
+from benchmarks.runner import DEVICE, Comparison, repaired, run, stock
 
 H, BF, E4M3, E5M2 = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 SHAPE = (8192, 4096)
@@ -60,36 +59,45 @@ def mask_overflow(mended: bool, scores: Tensor, future: Tensor, padding: Tensor)
     return (scores + (torch.minimum(a, b) if mended else a + b)).softmax(-1)
 
 
-def _row(rule: str, work: str, program: Callable[..., object], *inputs: Tensor) -> Row:
-    torch.compiler.reset()
-    backend = FixedInductor(opt_in=["narrow-positions"])
-    ours = gpu_time(partial(torch.compile(program, backend=backend, fullgraph=True), False, *inputs))
-    stock = gpu_time(partial(torch.compile(program, fullgraph=True), True, *inputs))
-    if [(finding.rule, finding.fixed) for finding in backend.findings] != [(rule, True)]:
-        raise RuntimeError(f"expected one repair by {rule}, got {backend.findings}")
-    check = Check("at most 1.05x the mended source's time", f"{ours / stock:.3f}x", ours / stock <= 1.05)
-    return Row(f"{rule}, {work}", "us", ours, {"stock Inductor, source mended": stock}, checks=[check])
+def _matrix(dtype: torch.dtype) -> list[Tensor]:
+    return [torch.randn(SHAPE, device=DEVICE, dtype=dtype)]
 
 
-def run() -> list[Row]:
-    torch.manual_seed(0)
-    x, heads = torch.randn(SHAPE, device="cuda"), torch.randn(2, 32, 1024, 64, device="cuda", dtype=H)
-    codes, column = (x * 40 + 128).clamp(0, 255).to(torch.uint8), x[:, :1].abs().contiguous()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [
-            _row("zero-amax-scale", "row-wise FP8", zero_amax_scale, x.to(BF)),
-            _row("fp16-overflow", "RMS norm", fp16_square, x.to(H)),
-            _row("fp16-overflow", "attention scores", fp16_matmul, *heads),
-            _row("vanishing-epsilon", "normalize", vanishing_epsilon, x.to(H)),
-            _row("narrow-positions", "cosine table", narrow_positions, x.to(BF)),
-            _row("log-of-exp", "sigmoid", log_of_sigmoid, x.to(BF)),
-            _row("log-of-exp", "softmax", log_of_softmax, x.to(BF)),
-            _row("zero-point-wrap", "dequantize", zero_point_wrap, codes, codes[:, :1].contiguous(), column.to(BF)),
-            _row("unsaturated-cast", "static scale", unsaturated_cast, x.to(BF), column[0]),
-            _row("mask-overflow", "two masks", mask_overflow, x.to(BF), x > 0, x[0] > 1),
-        ]
+def _heads() -> list[Tensor]:
+    return list(torch.randn(2, 32, 1024, 64, device=DEVICE, dtype=H))
 
+
+def _codes() -> list[Tensor]:
+    codes = torch.randint(256, SHAPE, device=DEVICE, dtype=torch.uint8)
+    return [codes, codes[:, :1].contiguous(), torch.rand(SHAPE[0], 1, device=DEVICE, dtype=BF)]
+
+
+def _with_scale() -> list[Tensor]:
+    return [*_matrix(BF), torch.rand(1, device=DEVICE)]
+
+
+def _with_masks() -> list[Tensor]:
+    return [*_matrix(BF), torch.rand(SHAPE, device=DEVICE) < 0.5, torch.rand(SHAPE[1], device=DEVICE) < 0.16]
+
+
+def alone(rule: str, work: str, program: Callable[..., object], make: Callable[[], list[Tensor]]) -> Comparison:
+    inputs = make()
+    ours, peer = repaired(rule, program, False, *inputs), stock(program, True, *inputs)
+    return Comparison(f"alone, {rule}, {work}", ours, {MENDED: peer})
+
+
+JOBS = [
+    partial(alone, "zero-amax-scale", "row-wise FP8", zero_amax_scale, partial(_matrix, BF)),
+    partial(alone, "fp16-overflow", "RMS norm", fp16_square, partial(_matrix, H)),
+    partial(alone, "fp16-overflow", "attention scores", fp16_matmul, _heads),
+    partial(alone, "vanishing-epsilon", "normalize", vanishing_epsilon, partial(_matrix, H)),
+    partial(alone, "narrow-positions", "cosine table", narrow_positions, partial(_matrix, BF)),
+    partial(alone, "log-of-exp", "sigmoid", log_of_sigmoid, partial(_matrix, BF)),
+    partial(alone, "log-of-exp", "softmax", log_of_softmax, partial(_matrix, BF)),
+    partial(alone, "zero-point-wrap", "dequantize", zero_point_wrap, _codes),
+    partial(alone, "unsaturated-cast", "static scale", unsaturated_cast, _with_scale),
+    partial(alone, "mask-overflow", "two masks", mask_overflow, _with_masks),
+]
 
 if __name__ == "__main__":
-    show(run())
+    run(JOBS)

@@ -1,21 +1,15 @@
 """The sparsemax backward, repaired inside Liger's Triton kernel and in a plain torch graph."""
 
-import math
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from liger_kernel.ops.sparsemax import LigerSparsemaxFunction  # type: ignore[import-untyped]
 from torch import Tensor
 
-from benchmarks.timing import Check, Row, copy_time, gpu_time, show
-from fixed_inductor import fixed_inductor
-
-SHAPES = ((8192, 4096), (1024, 32768))
-SHIPPED = "stock Inductor, as shipped"
-MENDED = "stock Inductor, source mended"
+from benchmarks.rows import MENDED, SHIPPED
+from benchmarks.runner import DEVICE, Comparison, repaired, run, stock
+from benchmarks.timing import Work
 
 
 class Sparsemax(torch.autograd.Function):
@@ -38,61 +32,42 @@ class Sparsemax(torch.autograd.Function):
         return torch.where(support, masked - mean, 0).to(upstream.dtype), None
 
 
-@dataclass(frozen=True)
-class Backward:
-    time: float
-    #: The time of a copy of as many bytes: the saved tensors, the output's gradient and the input's.
-    floor: float
-    accuracy: Check
+def liger(shape: tuple[int, int]) -> Comparison:
+    from liger_kernel.ops.sparsemax import LigerSparsemaxFunction  # Few jobs need it, and it is slow to import.
+
+    def sparsemax(x: Tensor) -> Tensor:
+        return LigerSparsemaxFunction.apply(x, -1)
+
+    return _backward("Liger", shape, sparsemax, SHIPPED, sparsemax)
 
 
-def measure(fn: Callable[[Tensor], Tensor], backend: Any, shape: tuple[int, int]) -> Backward:
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    x = (0.1 * torch.randn(shape, device="cuda")).bfloat16().requires_grad_()
-    upstream = (torch.randn(shape, device="cuda") + 4).bfloat16()
-    y: Any = torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(x)
+def aten(shape: tuple[int, int]) -> Comparison:
+    return _backward("ATen", shape, lambda x: Sparsemax.apply(x, False), MENDED, lambda x: Sparsemax.apply(x, True))
 
-    def backward() -> Tensor:
-        return torch.autograd.grad(y, x, upstream, retain_graph=True)[0]
 
-    support = y > 0
+# A backward that is run more than once cannot reuse the memory of its saved tensors.
+@torch._functorch.config.patch(donated_buffer=False)
+def _backward(
+    name: str, shape: tuple[int, int], defective: Callable[..., Any], peer_name: str, peer: Callable[..., Any]
+) -> Comparison:
+    x = (0.1 * torch.randn(shape, device=DEVICE)).bfloat16().requires_grad_()
+    upstream = (torch.randn(shape, device=DEVICE) + 4).bfloat16()
+
+    def backward(y: Tensor) -> Work:
+        work = partial(torch.autograd.grad, y, x, upstream, retain_graph=True)
+        work()
+        return work
+
+    y = repaired("premature-downcast", defective, x)()
+    ours, support = backward(y), y > 0
     mean = (upstream.double() * support).sum(-1, keepdim=True) / support.sum(-1, keepdim=True)
-    is_right = torch.allclose(backward().double(), (upstream.double() - mean) * support, rtol=2**-8, atol=2e-6)
-    moved = sum(tensor.nbytes for tensor in (*y.grad_fn.saved_tensors, upstream, x))
-    accuracy = Check("within one rounding of float64", "yes" if is_right else "no", is_right)
-    return Backward(gpu_time(backward), copy_time(moved), accuracy)
+    torch.testing.assert_close(ours()[0].double(), (upstream.double() - mean) * support, rtol=2**-8, atol=2e-6)
+    traffic = sum(tensor.nbytes for tensor in (*y.grad_fn.saved_tensors, upstream, x))
+    work = f"{name} sparsemax backward, bf16, {shape[0]} x {shape[1]}"
+    return Comparison(work, ours, {peer_name: backward(stock(peer, x)())}, traffic)
 
 
-def liger(shape: tuple[int, int]) -> Row:
-    ours = measure(lambda x: LigerSparsemaxFunction.apply(x, -1), fixed_inductor, shape)
-    shipped = measure(lambda x: LigerSparsemaxFunction.apply(x, -1), "inductor", shape)
-    ratio = ours.time / shipped.time
-    cost = Check("at most 1.02x the unrepaired kernel's time", f"{ratio:.3f}x", ratio <= 1.02)
-    work = f"Liger sparsemax backward, bf16, {shape[0]} x {shape[1]}"
-    return Row(work, "us", ours.time, {SHIPPED: shipped.time}, ours.floor, [ours.accuracy, cost])
-
-
-def aten(shape: tuple[int, int]) -> Row:
-    ours = measure(lambda x: Sparsemax.apply(x, False), fixed_inductor, shape)
-    mended = measure(lambda x: Sparsemax.apply(x, True), "inductor", shape)
-    checks = [ours.accuracy]
-    if shape == SHAPES[0]:
-        # The target counts the output, its gradient and the result, which is what a sparsemax kernel moves. Inductor
-        # saves only a mask of the output, so the share of the bytes that it does move is lower, and is given too.
-        share = copy_time(3 * math.prod(shape) * torch.bfloat16.itemsize) / ours.time
-        measured = f"{share:.1%}; {ours.floor / ours.time:.1%} for the bytes moved, as only a mask is saved"
-        checks.append(Check("at least 90% of copy bandwidth, for three bf16 tensors", measured, share >= 0.9))
-    work = f"ATen sparsemax backward, bf16, {shape[0]} x {shape[1]}"
-    return Row(work, "us", ours.time, {MENDED: mended.time}, ours.floor, checks)
-
-
-def run() -> list[Row]:
-    # A backward that is run more than once cannot reuse the memory of its saved tensors.
-    with warnings.catch_warnings(), torch._functorch.config.patch(donated_buffer=False):
-        warnings.simplefilter("ignore")
-        return [benchmark(shape) for benchmark in (liger, aten) for shape in SHAPES]
-
+JOBS = [partial(job, shape) for job in (liger, aten) for shape in ((8192, 4096), (1024, 32768))]
 
 if __name__ == "__main__":
-    show(run())
+    run(JOBS)

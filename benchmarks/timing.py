@@ -1,46 +1,25 @@
-"""How every benchmark measures and reports. Times are in microseconds, sizes in bytes."""
+"""How every benchmark measures. Times are in microseconds, sizes in bytes."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-Work = Callable[[], object]
+Work = Callable[[], Any]
 
 _WARMUP_CALLS = 3
 _FLUSH_BYTES = 256 << 20  # several times any current L2 cache
 _COPY_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Check:
-    """A target, and what was measured against it."""
-
-    target: str
-    measured: str
-    met: bool
-
-
-@dataclass(frozen=True)
-class Row:
-    """One piece of work, measured for this backend and for its peers. `floor` is the best the hardware allows."""
-
-    work: str
-    unit: str
-    ours: float
-    peers: dict[str, float]
-    floor: float | None = None
-    checks: list[Check] = field(default_factory=list)
-
-
 def gpu_time(fn: Work, calls: int = 30) -> float:
     """Mean time that one call keeps the GPU busy, summed from the profiler, with L2 flushed before each call."""
-    _warm_up(fn)
+    warm_up(fn)
     # The flush is told apart by its kernel's name, so it is an operation that no benchmark has a use for.
     flush = torch.zeros(_FLUSH_BYTES // 8, dtype=torch.int64, device="cuda").bitwise_not_
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
@@ -63,7 +42,7 @@ def wall_times(works: Sequence[Work], turns: int = 20, calls: int = 100) -> list
     samples: list[list[float]] = [[] for _ in works]
     for _ in range(turns):
         for fn, own in zip(works, samples, strict=True):
-            _warm_up(fn)
+            warm_up(fn)
             for _ in range(calls):
                 start = time.perf_counter()
                 fn()
@@ -74,7 +53,7 @@ def wall_times(works: Sequence[Work], turns: int = 20, calls: int = 100) -> list
 
 def peak_memory(fn: Work) -> int:
     """The most GPU memory that one call holds at once, its result included."""
-    _warm_up(fn)
+    warm_up(fn)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fn()
@@ -94,18 +73,7 @@ def copy_time(traffic: float) -> float:
     return traffic / copy_bandwidth() * 1e6
 
 
-def show(rows: Iterable[Row]) -> None:
-    """Print each row, with its peers and its targets."""
-    for row in rows:
-        print(row.work)
-        floor = {} if row.floor is None else {"floor": row.floor}
-        for name, value in {"fixed-inductor": row.ours, **row.peers, **floor}.items():
-            print(f"  {name:<48}{value:>12.2f} {row.unit}")
-        for check in row.checks:
-            print(f"  {'met' if check.met else 'MISSED'}: {check.target} ({check.measured})")
-
-
-def _warm_up(fn: Work) -> None:
+def warm_up(fn: Work) -> None:
     for _ in range(_WARMUP_CALLS):
         fn()
     torch.cuda.synchronize()

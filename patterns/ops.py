@@ -362,7 +362,7 @@ SQRT = _unary("sqrt", T.REDUCES_MAGNITUDE, triton="tl.sqrt tl.sqrt_rn", fold=mat
 RSQRT = _unary("rsqrt", T.REDUCES_MAGNITUDE, fold=lambda x: 1 / math.sqrt(x), poles=(0,))
 LDEXP = _binary("ldexp", T.SCALES)
 _THREE = "input:0 tensor1:1 tensor2:2 * value"
-ADDCMUL = _op("addcmul", T.ELEMENTWISE | T.SCALES, {"addcmul": _THREE, "tl.fma": "x:1 y:2 z:0"})
+ADDCMUL = _op("addcmul", T.ELEMENTWISE | T.SCALES, {"addcmul": _THREE, "fma tl.fma": "x:1 y:2 z:0"})
 ADDCDIV = _op("addcdiv", T.ELEMENTWISE | T.SCALES, _THREE, poles=(0,), pole_operand=2)
 LERP = _op("lerp", T.KEEPS_FEATURES | T.ELEMENTWISE, "input:0 end:1 weight:2")
 ROUND = _unary("round", T.MAKES_WHOLE, "floor ceil trunc fix", "tl.floor tl.ceil tl.trunc tl.rint tl.round")
@@ -494,6 +494,11 @@ MSE_LOSS = _op(
     "mse_loss", T.REDUCES, {"F.mse_loss": f"input:0 target:1 {_LOSS}", "mse_loss": "input:0 target:1 reduction"}
 )
 BINARY_CROSS_ENTROPY = _op("binary_cross_entropy", T.REDUCES, f"input:0 target:1 weight:2 {_LOSS}", poles=(0, 1))
+KL_DIV = _op(
+    "kl_div",
+    T.REDUCES,
+    {"F.kl_div": f"input:0 target:1 {_LOSS} log_target", "kl_div": "input:0 target:1 reduction * log_target"},
+)
 CROSS_ENTROPY, NLL_LOSS = (
     _op(name, T.REDUCES, "input:0 target@1 weight:2 size_average ignore_index reduce reduction label_smoothing")
     for name in ("cross_entropy", "nll_loss")

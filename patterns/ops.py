@@ -299,6 +299,7 @@ MESHGRID = _op("meshgrid", _MOVES, "*tensors:0 indexing")
 PIXEL_SHUFFLE = _op("pixel_shuffle", _MOVES, "input:0 upscale_factor")
 COPY = _op("copy", _MOVES, "input@0 src:1 non_blocking")
 FILL = _op("fill", _MOVES, "input@0 value:1")
+FILL_DIAGONAL = _op("fill_diagonal", _MOVES, "input:0 fill_value:1 wrap")
 SETITEM = _op("setitem", _MOVES, {"setitem": "input:0 index@2 value:1", "index_put": "input:0 indices@2 values:1"})
 SCATTER, INDEX_FILL, INDEX_COPY = (
     _op(name, _MOVES, "input:0 dim index@2 src:1 * value:1 source:1")
@@ -480,6 +481,8 @@ for _name in ("1d", "2d", "3d"):
 INDEX_ADD = _op("index_add", T.REDUCES | T.KEEPS_FEATURES, "input:0 dim index@2 source:1 * alpha")
 SCATTER_ADD = _op("scatter_add", T.REDUCES, "input:0 dim index@2 src:1")
 SCATTER_REDUCE = _op("scatter_reduce", T.REDUCES, "input:0 dim index@2 src:1 reduce * include_self")
+#: An `index_put` that is told to accumulate.
+INDEX_PUT_ADD = _op("index_put_add", T.REDUCES, {"index_put.accumulate": "input:0 indices@2 values:1 accumulate"})
 _BAG = "scale_grad_by_freq mode sparse per_sample_weights:3 include_last_offset padding_idx"
 EMBEDDING_BAG = _op(
     "embedding_bag",
@@ -545,6 +548,9 @@ DEQUANTIZE_4BIT = _op(
 DEQUANTIZE_BLOCKWISE = _op("bitsandbytes::dequantize_blockwise", spellings="A:0 absmax:1 code:2 blocksize dtype")
 #: The first operand's values, with the second's gradient.
 WITH_GRADIENT = _op("fixed_inductor::with_gradient", T.ELEMENTWISE | _MOVES, "value:0 surrogate@1")
+#: The two ends of a step that keeps a zero gradient zero. Each passes its first operand on.
+OPEN_GATE = _op("fixed_inductor::open_gate", T.ELEMENTWISE | _MOVES, "input:0")
+CLOSE_GATE = _op("fixed_inductor::close_gate", T.ELEMENTWISE | _MOVES, "input:0 token")
 SCALED_BMM = _op("fixed_inductor::scaled_bmm", T.CONTRACTS, "a:0 b:1 scale")
 WIDE_BMM = _op("fixed_inductor::wide_bmm", T.CONTRACTS, "a:0 b:1")
 
@@ -591,4 +597,5 @@ ELEMENTS = {
     STD_MEAN: (STD, MEAN),
     TOPK: (VIEW, ARGSORT),
     SORT: (VIEW, ARGSORT),
+    OPEN_GATE: (VIEW, EMPTY_LIKE),
 }

@@ -60,6 +60,11 @@ def is_handled(value: Value, failure: Failure) -> bool:
     return is_checked(value, failure) or not reaches_a_result(value, failure)
 
 
+def failure_in(user: Value, operand: Value, failure: Failure) -> Failure:
+    """What one step makes of a failure in its operand."""
+    return _after(user, operand, failure)
+
+
 @stored
 def _reaches(value: Value, failure: Failure, is_behind_layer: bool) -> bool:
     def through(user: Value) -> bool:

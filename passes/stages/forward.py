@@ -14,6 +14,7 @@ from fixed_inductor.passes.driver import Driver, log
 from fixed_inductor.passes.review import Review
 from fixed_inductor.passes.stages import capture, graphs
 from fixed_inductor.patterns.edits.functionalize import functionalize
+from fixed_inductor.patterns.edits.lists import regroup
 from fixed_inductor.patterns.graph.flow import Change, Flow
 
 
@@ -32,6 +33,8 @@ def _rewrite(flow: Flow, review: Review) -> bool:
     has_changed = any([*map(driver.announce, copies), *casts])
     respelling = _functionalized(flow)
     if any([*map(driver.announce, casts), driver.run(flow, graphs.checks(review))]):
+        with flow.edit():
+            regroup(flow)
         return True
     if respelling is not None:
         flow.revert(respelling)

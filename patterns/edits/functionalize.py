@@ -7,19 +7,23 @@ import torch
 from torch.fx import Node
 
 from fixed_inductor.patterns import ops
+from fixed_inductor.patterns.edits.lists import LIST_CALL, unroll
 from fixed_inductor.patterns.edits.replace import cast, in_graph
 from fixed_inductor.patterns.graph.calls import AUGMENTED, op_of, spelling_of
 from fixed_inductor.patterns.graph.flow import Flow
 from fixed_inductor.patterns.graph.node_value import is_same_tensor, layout_of
+from fixed_inductor.patterns.graph.writes import may_write_unseen
 from fixed_inductor.patterns.ops import Operator, Trait
 
 
 def functionalize(flow: Flow) -> None:
     """Call it inside `flow.edit()`."""
+    unroll(flow)
     if flow.writers:
         _respell_temporaries(flow)
         for writer in sorted({writer for writers in flow.writers.values() for writer in writers}):
             _split_off_copy(flow, writer)
+        _forward_stores(flow)
 
 
 def _respell_temporaries(flow: Flow) -> None:
@@ -59,11 +63,89 @@ def _split_off_copy(flow: Flow, writer: Node) -> None:
     else:
         return
     if flow.value(result).shape == flow.value(writer).shape:
-        with flow.graph.inserting_before(writer):
-            copy = flow.graph.call_method("copy_", (out, result))
-        flow.add(copy, by_repair=False)
-        flow.dialect.annotate(copy, flow.dialect.example(writer), like=writer)
-        flow.replace_writer(writer, copy)
+        flow.replace_writer(writer, _store(flow, writer, out, result))
+
+
+def _store(flow: Flow, writer: Node, target: Any, result: Node) -> Node:
+    """Inserts the `copy_` that will stand for `writer`."""
+    with flow.graph.inserting_before(writer):
+        copy = flow.graph.call_method("copy_", (target, result))
+    flow.add(copy, by_repair=False)
+    flow.dialect.annotate(copy, flow.dialect.example(writer), like=writer)
+    if LIST_CALL in writer.meta:
+        copy.meta[LIST_CALL] = writer.meta[LIST_CALL]
+    return copy
+
+
+def _forward_stores(flow: Flow) -> None:
+    """Lets what reads fp16 state, such as an optimizer's, take the value that was just stored there.
+
+    A repair can then carry that value on in fp32. A store that is overwritten before anything else sees it is dropped.
+    """
+    states = {
+        storage: aliases
+        for storage in flow.writers
+        if flow.value((aliases := flow.aliases_in(storage))[0]).dtype == torch.float16
+        and not any(may_write_unseen(user) for alias in aliases for user in alias.users)
+    }
+    for storage, aliases in states.items():
+        _forward_stores_to(flow, flow.writers[storage], aliases)
+    if states:
+        flow.find_writes_again()
+
+
+def _forward_stores_to(flow: Flow, writers: list[Node], aliases: list[Node]) -> None:
+    last: Node | None = None
+    for writer, following in zip(writers, [*writers[1:], None], strict=True):
+        if not _is_plain_update(flow, writer):
+            last = None
+            continue
+        target, scope = writer.all_input_nodes[0], flow.grad_scope(writer)
+        is_continued = last is not None and last.args[0] is target and flow.grad_scope(last) == scope
+        result = _updated(flow, writer, last.all_input_nodes[1] if last is not None and is_continued else target)
+        store = _store(flow, writer, target, result)
+        flow.redirect(writer, target)
+        flow.discard(writer)
+        if last is not None and is_continued:
+            uses = (user for alias in aliases for user in flow.live_users(alias))
+            if not any(last < user < store for user in uses):
+                flow.discard(last)
+        later = (user for user in target.users if writer < user and (following is None or user < following))
+        readers = [x for x in later if x not in aliases and _reads_a_value(flow, x) and flow.grad_scope(x) == scope]
+        flow.redirect_reads(target, result, readers)
+        last = store
+
+
+def _is_plain_update(flow: Flow, writer: Node) -> bool:
+    """Arithmetic in place, or a copy between tensors that are alike, which autograd does not record."""
+    if writer.op == "call_method" and writer.target == "copy_" and len(writer.args) == 2:
+        own, source = (flow.value(writer).read(x) for x in writer.args)
+        is_alike = source.tensor is not None and (own.dtype, own.device) == (source.dtype, source.device)
+        is_plain = is_alike and not source.is_written and layout_of(own.example)[1:] == layout_of(source.example)[1:]
+    else:
+        is_plain = not hasattr(writer.target, "_schema") and _keeps_layout(flow, writer)
+    return is_plain and _is_untracked(flow.dialect.example(writer))
+
+
+def _is_untracked(tensor: Any) -> bool:
+    """A leaf that requires a gradient can only be written with autograd off."""
+    return not tensor.requires_grad or (not tensor._is_view() and tensor.is_leaf)
+
+
+def _reads_a_value(flow: Flow, user: Node) -> bool:
+    """As opposed to the memory that holds it, as the output and an unknown op may."""
+    op = flow.value(user).computes
+    return not op.is_opaque and op is not ops.OUTPUT
+
+
+def _updated(flow: Flow, writer: Node, held: Node) -> Node:
+    """What `writer` puts in its target, if that holds `held`."""
+    target, old = writer.all_input_nodes[0], flow.value(writer)
+    if writer.target == "copy_":
+        return writer.all_input_nodes[1]
+    pure = _respell(flow, writer, _pure_target(writer), writer.kwargs)
+    flow.redirect_reads(target, held, [pure])
+    return in_graph(cast(old, flow.value(pure), old.dtype)).node
 
 
 def has_pure_spelling(node: Node) -> bool:
@@ -95,11 +177,14 @@ def _same(flow: Flow, a: Node, b: Node) -> bool:
 
 def _is_private(flow: Flow, writer: Node, aliases: list[Node]) -> bool:
     """Whether a write has a pure spelling, and is seen only through the tensor that it names."""
+    others = (node for node in aliases if node < writer and not _same(flow, node, writer))
+    return _keeps_layout(flow, writer) and not any(user > writer for node in others for user in node.users)
+
+
+def _keeps_layout(flow: Flow, writer: Node) -> bool:
+    """Whether a write has a pure spelling, whose result is laid out as its target is."""
     target = _pure_target(writer)
     if target is None or flow.dialect.disguise(writer) is not None or flow.value(writer).tensor is None:
-        return False
-    others = (node for node in aliases if node < writer and not _same(flow, node, writer))
-    if any(user > writer for node in others for user in node.users):
         return False
     trial = Node(flow.graph, "trial", writer.op, target, writer.args, writer.kwargs)
     try:

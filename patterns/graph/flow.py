@@ -55,13 +55,9 @@ class Flow(Program):
         self._changes: list[Change] = []
         self._results: set[Node] | None = None
         #: The nodes that write to each storage, in program order.
-        self.writers: dict[Hashable, list[Node]] = {}
-        self._grad_switches: list[Node] = []
-        for node in graph.nodes:
-            if node.op == "call_function" and spelling_of(node.target) in _GRAD_SWITCHES:
-                self._grad_switches.append(node)
-            for storage in {dialect.storage(target) for target in written(node)} - {None}:
-                self.writers.setdefault(storage, []).append(node)
+        self.writers = self._find_writers()
+        calls = (node for node in graph.nodes if node.op == "call_function")
+        self._grad_switches = [node for node in calls if spelling_of(node.target) in _GRAD_SWITCHES]
         if graph.find_nodes(op="output"):  # A graph that is still being captured has no output, and nothing is dead.
             for node in reversed(graph.nodes):
                 if self._is_unused(node):
@@ -187,7 +183,11 @@ class Flow(Program):
             self.dialect.annotate(new, self.dialect.example(old), like=new)
             self.value(new).reread()
             self._forget_aliases()
-        for user in list(old.users if users is None else users):
+        self.redirect_reads(old, new, list(old.users if users is None else users))
+
+    def redirect_reads(self, old: Node, new: Node, users: Collection[Node]) -> None:
+        """The same for users that only read, where `new` holds what `old` does at that time."""
+        for user in users:
             args, kwargs = map_arg((user.args, user.kwargs), lambda node: new if node is old else node)
             self.set_arguments(user, args, kwargs)
 
@@ -196,6 +196,12 @@ class Flow(Program):
         writers = self._change_writers()
         for storage in storages:
             del writers[storage]
+        self._start_again()
+
+    def find_writes_again(self) -> None:
+        """Takes note that writes were added or discarded."""
+        self._change_writers()
+        self.writers = self._find_writers()
         self._start_again()
 
     def replace_writer(self, old: Node, new: Node) -> None:
@@ -212,6 +218,14 @@ class Flow(Program):
             if not node.users:
                 self.graph.erase_node(node)
         self._changes.clear()
+
+    def _find_writers(self) -> dict[Hashable, list[Node]]:
+        writers: dict[Hashable, list[Node]] = {}
+        for node in self.graph.nodes:
+            targets = [] if node in self._dead else written(node)
+            for storage in {self.dialect.storage(target) for target in targets} - {None}:
+                writers.setdefault(storage, []).append(node)
+        return writers
 
     def _change_writers(self) -> dict[Hashable, list[Node]]:
         if self._changes[-1].writers is None:

@@ -77,6 +77,26 @@ def test_divisions(program):
     check(program, with_a_zero_row(4, 16), codegen=False)
 
 
+INVERSES = {
+    "reciprocal": lambda x: x * size(x).clamp(min=1e-6).reciprocal(),
+    "of a sum": lambda x: (1 / (size(x) + 1e-5))[:, 0, None] * x,
+    "scaled up": lambda x: x * (size(x).clamp(min=1e-3).reciprocal() * 127) / 127,
+    "there and back": lambda x: (x * (scale := 127 / size(x).clamp(min=1e-5))).round() / scale,
+}
+
+
+@cases(INVERSES)
+def test_inverses_that_overflow(program):
+    check(program, with_a_zero_row(4, 16), codegen=False, atol=0.04)
+
+
+def test_an_inverse_that_is_returned_is_only_reported():
+    def scaled(x):
+        return x * (scale := 127 / size(x).clamp(min=1e-5)), scale
+
+    assert_left_alone(scaled, with_a_zero_row(4, 16), reported=RULE)
+
+
 LOGARITHMS = {
     "log10": lambda p: torch.log10(p.clamp(min=1e-10)),
     "xlogy": lambda p: torch.xlogy(1 - p, p + 1e-10),
@@ -115,6 +135,10 @@ LOOKALIKES = {
     "explicit zero": lambda p: p / (p + 0.0),
     "normalize with no guard": lambda p: F.normalize(p, dim=0, eps=0),
     "subnormal but held": lambda p: p / (p + 1e-7),
+    "an inverse that fits": lambda p: p * (p + 1e-4).reciprocal(),
+    "an inverse root that fits": lambda p: p * (p + 1e-6).rsqrt(),
+    "an inverse that is capped": lambda p: p * (1 / (p + 1e-6)).clamp(max=1000),
+    "a relative guard that is held": lambda p: p / (p + 1e-3 * p.max()),
     "bfloat16": lambda p: p / (p.bfloat16() + 1e-8),
     "numerator": lambda p: (p + 1e-8) / (p.abs() + 1),
     "no pole": lambda p: torch.log1p(p + 1e-8),

@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.vanishing_epsilon.rule import VanishingEpsilon as VanishingEpsilon

@@ -9,7 +9,7 @@ from torch.fx import Node
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.edits.lists import LIST_CALL, unroll
 from fixed_inductor.patterns.edits.replace import cast, in_graph
-from fixed_inductor.patterns.graph.calls import AUGMENTED, op_of, spelling_of
+from fixed_inductor.patterns.graph.calls import AUGMENTED, describe, op_of, spelling_of
 from fixed_inductor.patterns.graph.flow import Flow
 from fixed_inductor.patterns.graph.node_value import is_same_tensor, layout_of
 from fixed_inductor.patterns.graph.writes import may_write_unseen
@@ -154,6 +154,8 @@ def has_pure_spelling(node: Node) -> bool:
 
 def _is_arithmetic(op: Operator) -> bool:
     """Whether the op gives the same, in place or not."""
+    if op in (ops.INDEX_ADD, ops.SCATTER_ADD, ops.SCATTER_REDUCE):
+        return True
     return op in (ops.TRIL, ops.TRIU) or (Trait.ELEMENTWISE in op.traits and Trait.UNREPEATABLE not in op.traits)
 
 
@@ -161,7 +163,8 @@ def _pure_target(node: Node) -> Any:
     spelling = spelling_of(node.target)
     if spelling in AUGMENTED and node.op == "call_function":
         return getattr(operator, AUGMENTED[spelling])
-    if not spelling.endswith("_") or not _is_arithmetic(op_of(spelling[:-1])):
+    accumulates = spelling == "index_put_" and describe(node, lambda _: None).pure is ops.INDEX_PUT_ADD
+    if not spelling.endswith("_") or not (accumulates or _is_arithmetic(op_of(spelling[:-1]))):
         return None
     if node.op == "call_method":
         return spelling[:-1]

@@ -93,6 +93,8 @@ def _overload(node: Node, spelling: str, example: Examples) -> str:
         return f"{spelling}imum"
     if spelling == "view" and isinstance(second, torch.dtype):
         return "view.dtype"
+    if spelling == "index_put" and (args[3] if len(args) > 3 else kwargs.get("accumulate")) is True:
+        return "index_put.accumulate"
     if spelling == "arange" and len(args) == 1 and "end" not in kwargs:
         return "arange.end"
     if (spelling == "where" and len(args) + len(kwargs) < 3) or (spelling == "repeat_interleave" and _counts(node)):

@@ -31,7 +31,9 @@ def outcomes(spy):
 def assert_step_repaired(kind, spy, options=None, **settings):
     want = first_step(kind, torch.float64, **settings)
     assert not first_step(kind, torch.float16, **settings).isfinite().all()
-    torch.testing.assert_close(first_step(kind, torch.float16, spy, options, **settings), want, rtol=2**-10, atol=2**-11)
+    torch.testing.assert_close(
+        first_step(kind, torch.float16, spy, options, **settings), want, rtol=2**-10, atol=2**-11
+    )
     assert outcomes(spy) == {(RULE, True), (RULE, False)}, spy.findings
     assert all("stored state" in finding.outcome for finding in spy.findings if not finding.fixed)
     assert not spy.second_pass

@@ -70,7 +70,9 @@ class VanishingEpsilon(Rule):
         if "state" in match:
             return judge_state(value)
         trails = [(guard, steps) for guard in guards(value) for steps in trails_to_poles(value)]
-        lost = [(guard, steps) for guard, steps in trails if fails(guard, steps) and not fails(guard, steps, torch.float64)]
+        lost = [
+            (guard, steps) for guard, steps in trails if fails(guard, steps) and not fails(guard, steps, torch.float64)
+        ]
         if not (failures := lost or [trail for trail in trails if _inverse_overflows(*trail)]):
             return None
         if not (failures := [(guard, steps) for guard, steps in failures if is_needed(value, guard)]):

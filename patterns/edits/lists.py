@@ -99,11 +99,11 @@ def _item(call: Node, index: int) -> tuple[Any, ...]:
 
 
 def _single_call(flow: Flow, call: Node, index: int) -> Node:
-    method, args, kwargs = _method(call), _item(call, index), dict(call.kwargs)
+    method, args, kwargs = _method(call), list(_item(call, index)), dict(call.kwargs)
     if op_of(pure_spelling(method)) in (ops.ADDCMUL, ops.ADDCDIV) and len(args) == 4:
         args, kwargs = args[:3], {"value": args[3]}
     with flow.graph.inserting_before(call):
-        node = flow.graph.call_method(method, args, kwargs)
+        node = flow.graph.call_method(method, tuple(args), kwargs)
     flow.add(node, by_repair=False)
     example = flow.dialect.example(args[0]) if written(call) else flow.dialect.example(call)[index]
     flow.dialect.annotate(node, example, like=call)

@@ -9,6 +9,7 @@ import torch
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _IGNORE = re.compile(r"#\s*fixed-inductor:\s*ignore\[([^\]]*)\]")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _PATTERNS = os.path.dirname(__file__)
 _LOWERING = os.path.join(os.path.dirname(_PATTERNS), "lowering")
 _INTERNAL = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PATTERNS, _LOWERING))
@@ -42,3 +43,8 @@ def user_frames(stack_trace: str | None) -> list[Location]:
     """The frames of an FX stack trace, innermost first, without torch's and ours unless there are no others."""
     frames = [Location(name, int(line)) for name, line in reversed(_FRAME.findall(stack_trace or ""))]
     return [frame for frame in frames if not frame.filename.startswith(_INTERNAL)] or frames or [Location()]
+
+
+def installed_name(filename: str) -> str | None:
+    """The path of a library's file inside site-packages. None for any other file."""
+    return match[1] if (match := _INSTALLED.match(filename)) else None

@@ -1,16 +1,16 @@
 """`scan`: the findings of every rule, with no code generation."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fixed_inductor.backend import DefectWarning
+from fixed_inductor.base import DEFAULTS, DefectWarning, Settings
 from fixed_inductor.measure.trial import Trial
 from fixed_inductor.passes.adapters.isolation import compiled_apart
-from fixed_inductor.passes.pipeline import Pipeline
-from fixed_inductor.passes.review import Finding, Gap, Policy
+from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.recorder import Recorder
 from fixed_inductor.report import format_gap
 
@@ -33,23 +33,27 @@ def scan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ScanResult:
     A hand-written backward is analysed if gradients are enabled and an input of it requires one. The model, its inputs
     and the random state are left as they were. If some code could not be analysed, there is one `DefectWarning`.
     """
-    scanner = _Scanner()
+    return scan_with(DEFAULTS, model, args, kwargs)
+
+
+def scan_with(
+    settings: Settings, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> ScanResult:
+    scanner = Scanner(settings)
     with Trial(model, args, kwargs).inputs() as (args, kwargs), compiled_apart(model, scanner) as compiled:
         compiled(*args, **kwargs)
     result = ScanResult(scanner.findings, scanner.not_analysed)
     if gaps := result.not_analysed:
         message = f"The scan is incomplete: its not_analysed lists {len(gaps)}. The first:\n{format_gap(gaps[0])}"
-        warnings.warn(message, DefectWarning, stacklevel=2)
+        warnings.warn(message, DefectWarning, stacklevel=3)
     return result
 
 
-class _Scanner(Recorder):
+class Scanner(Recorder):
     """Tries every repair, so that the code behind a defect is analysed too."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        rules = self._pipeline.policy.rules
-        self._pipeline = Pipeline(Policy(rules, frozenset(rule.name for rule in rules), is_trial=True), self._publish)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(dataclasses.replace(settings, action="error", opt_in=frozenset(settings.rule_names)))
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
         return self._pipeline.analyse(gm, example_inputs)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from fixed_inductor.base import DEFAULTS, Settings
 from fixed_inductor.measure.comparison import Measurement, Verification
 from fixed_inductor.measure.float64 import Float64Mode
 from fixed_inductor.measure.metrics import count_non_finite, median_seconds, peak_bytes, relative_error
@@ -27,12 +28,17 @@ def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
     Each is compared with the repaired program in float64. All start from the same state, random state included, and
     the model and its inputs are left as they were. A variant that raises is a row of the result, unless all do.
     """
-    trial, backend, float64 = Trial(model, args, kwargs), Recorder(), Float64Mode()
+    return verify_with(DEFAULTS, model, args, kwargs)
+
+
+def verify_with(settings: Settings, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
+    settings = dataclasses.replace(settings, action="fix")
+    trial, backend, float64 = Trial(model, args, kwargs), Recorder(settings), Float64Mode()
     variants: dict[str, Any] = {"eager": None, "stock Inductor": "inductor", "fixed-inductor": backend}
     rows, errors = [], []
     with eager_randomness():
         try:
-            want, reference_raised = _reference(model, trial, float64), None
+            want, reference_raised = _reference(model, trial, float64, settings), None
         except Exception as error:
             want, reference_raised = None, _describe(error)
         for name, variant in variants.items():
@@ -97,8 +103,8 @@ class _ReferenceBackend(Recorder):
         return self._pipeline.interpret(gm, example_inputs)
 
 
-def _reference(model: Model, trial: Trial, float64: Float64Mode) -> _Results:
-    with compiled_apart(model, _ReferenceBackend()) as run, _Pass(run, trial).prepared() as step:
+def _reference(model: Model, trial: Trial, float64: Float64Mode, settings: Settings) -> _Results:
+    with compiled_apart(model, _ReferenceBackend(settings)) as run, _Pass(run, trial).prepared() as step:
         with float64.active():
             results = step()
         return results.in_float64(float64.exact)

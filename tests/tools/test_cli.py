@@ -26,6 +26,9 @@ def run(tmp_path, monkeypatch, capfd, no_code_generation):
     """Runs a script, and returns the status and both streams."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", sys.path[:])
 
     def run(source, *flags, name="train.py", arguments=()):
         Path(name).write_text(source)

@@ -11,7 +11,7 @@ from programs import Centre
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
-from fixed_inductor import DefectWarning, scan
+from fixed_inductor import DefectWarning, FixedInductor, scan
 
 pytestmark = pytest.mark.filterwarnings("error::fixed_inductor.DefectWarning")
 
@@ -190,3 +190,13 @@ def test_in_a_process_that_has_compiled_nothing():
     command = [sys.executable, "-c", POOLING_BESIDE_A_CUSTOM_BACKWARD]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert output.split() == ["premature-downcast"]
+
+
+def test_a_backend_scans_with_its_own_rules_and_passes_every_keyword_on():
+    def loss(x, ignore):
+        return x.sigmoid().log() * ignore
+
+    x, backend = torch.ones(2), FixedInductor(action="error")
+    assert [finding.rule for finding in backend.scan(loss, x, ignore=2)] == ["log-of-exp"]
+    assert not backend.findings
+    assert not FixedInductor(ignore=["log-of-exp"]).scan(loss, x, ignore=2)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from fixed_inductor.base import DEFAULTS, DefectWarning, Settings
 from fixed_inductor.measure.trial import Trial
-from fixed_inductor.passes.adapters.isolation import compiled_apart
+from fixed_inductor.passes.adapters.isolation import compiled_apart, one_at_a_time
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.recorder import Recorder
 from fixed_inductor.report import format_gap
@@ -40,8 +40,8 @@ def scan_with(
     settings: Settings, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ScanResult:
     scanner = Scanner(settings)
-    with Trial(model, args, kwargs).inputs() as (args, kwargs), compiled_apart(model, scanner) as compiled:
-        compiled(*args, **kwargs)
+    with one_at_a_time(), Trial(model, args, kwargs).inputs() as (args, kwargs), compiled_apart(model, scanner) as run:
+        run(*args, **kwargs)
     result = ScanResult(scanner.findings, scanner.not_analysed)
     if gaps := result.not_analysed:
         message = f"The scan is incomplete: its not_analysed lists {len(gaps)}. The first:\n{format_gap(gaps[0])}"

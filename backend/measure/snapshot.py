@@ -1,6 +1,7 @@
 """Saves what a call of a model could change, and puts it back."""
 
-import contextlib
+import argparse
+import collections
 import functools
 import random
 import sys
@@ -13,7 +14,15 @@ from torch import Tensor, nn
 
 # The objects of these packages are machinery, such as locks, loggers and compilers, and not the state of a model.
 _MACHINERY = frozenset({*sys.stdlib_module_names, "fixed_inductor", "torch", "triton"})
-_STATEFUL = (Tensor, nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
+#: Their classes that do hold such state.
+_STATEFUL = (
+    *(Tensor, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
+    *(types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap),
+)
+_MUTABLE = (dict, list, set, collections.deque)
+_UNSET = object()
+
+Undo = Callable[[], object]
 
 
 class Snapshot:
@@ -29,8 +38,10 @@ class Snapshot:
             raise ValueError("the model has lazy parameters: call it once first, to initialise them")
         storages = {id(storage): storage for storage in map(_storage, self.tensors) if storage is not None}
         self._undo = [
-            *_save_random_state([item for item in objects if isinstance(item, torch.Generator)]),
-            *(_save_items(item) for item in objects if isinstance(item, dict | list)),
+            *_save_random_state(objects),
+            *(_save_items(item) for item in objects if isinstance(item, _MUTABLE)),
+            *(_save_slot(item, slot) for item in objects for slot in _slots(item)),
+            *map(_save_array, filter(_is_array, objects)),
             *map(_save_bytes, storages.values()),
             *map(_save_tensor, self.tensors),
         ]
@@ -54,21 +65,40 @@ def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
 
 
 def _parts(item: object) -> list[object]:
-    if isinstance(item, dict):
-        return list(dict.values(item))
-    if isinstance(item, list | tuple):
-        return list(item)
     if isinstance(item, types.MethodType):
         return [item.__self__, item.__func__]
     if isinstance(item, functools.partial):
         return [item.func, item.args, item.keywords]
     if isinstance(item, types.FunctionType):
         return _captured(item)
-    if isinstance(item, type | types.ModuleType) or not hasattr(item, "__dict__"):
-        return []
+    parts = [_read_slot(item, slot) for slot in _slots(item)]
+    if isinstance(item, (*_MUTABLE, tuple, frozenset)):
+        parts += dict.values(item) if isinstance(item, dict) else item
     if isinstance(item, Tensor) and item.is_leaf:
-        return [vars(item), item.grad]
-    return [vars(item)] if isinstance(item, _STATEFUL) or not _is_machinery(type(item).__module__) else []
+        parts.append(item.grad)
+    if _holds_state(item) and hasattr(item, "__dict__"):
+        parts.append(vars(item))
+    return parts
+
+
+def _holds_state(item: object) -> bool:
+    is_machinery = isinstance(item, type | types.ModuleType) or _is_machinery(type(item).__module__)
+    return isinstance(item, _STATEFUL) or not is_machinery
+
+
+def _slots(item: object) -> list[Any]:
+    """The descriptors of the attributes that are not in its `__dict__`. A variable of a closure counts as one."""
+    if isinstance(item, types.CellType):
+        return [vars(types.CellType)["cell_contents"]]
+    owners = (vars(cls) for cls in type(item).__mro__ if "__slots__" in vars(cls)) if _holds_state(item) else ()
+    return [member for owner in owners for member in owner.values() if isinstance(member, types.MemberDescriptorType)]
+
+
+def _read_slot(item: object, slot: Any) -> object:
+    try:
+        return slot.__get__(item)
+    except (AttributeError, ValueError):  # A cell raises the second.
+        return _UNSET
 
 
 def _captured(function: types.FunctionType) -> list[object]:
@@ -76,10 +106,16 @@ def _captured(function: types.FunctionType) -> list[object]:
     found: list[object] = [getattr(function, "__wrapped__", None)]
     if _is_machinery(function.__globals__.get("__name__")):
         return found
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable is not bound yet.
-            found.append(cell.cell_contents)
-    return [*found, function.__defaults__, *map(function.__globals__.get, function.__code__.co_names)]
+    named = map(function.__globals__.get, _names(function.__code__))
+    return [*found, function.__closure__, function.__defaults__, function.__kwdefaults__, *named]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    """Also those in its comprehensions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
 
 
 def _is_machinery(module: object) -> bool:
@@ -92,16 +128,43 @@ def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
     return None if is_wrapper or tensor.is_meta or tensor.layout != torch.strided else tensor.untyped_storage()
 
 
-def _save_random_state(generators: list[torch.Generator]) -> list[Callable[[], object]]:
-    generators = [*generators, torch.default_generator, *torch.cuda.default_generators]
-    undo: list[Callable[[], object]] = [functools.partial(each.set_state, each.get_state()) for each in generators]
-    undo.append(functools.partial(random.setstate, random.getstate()))
-    if numpy := sys.modules.get("numpy"):
-        undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
+def _save_random_state(objects: list[Any]) -> Iterator[Undo]:
+    """Of the global generators, and of those among `objects`."""
+    numpy = sys.modules.get("numpy")
+    for item in (*objects, torch.default_generator, *torch.cuda.default_generators, random, numpy and numpy.random):
+        if item is random or type(item) is random.Random:
+            yield functools.partial(item.setstate, item.getstate())
+        elif numpy and isinstance(item, numpy.random.Generator):
+            yield functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
+        elif isinstance(item, torch.Generator) or (
+            numpy and (item is numpy.random or isinstance(item, numpy.random.RandomState))
+        ):
+            yield functools.partial(item.set_state, item.get_state())
+
+
+def _save_slot(item: object, slot: Any) -> Undo:
+    def undo() -> None:
+        if _read_slot(item, slot) is saved:
+            return
+        if saved is _UNSET:
+            slot.__delete__(item)
+        else:
+            slot.__set__(item, saved)
+
+    saved = _read_slot(item, slot)
     return undo
 
 
-def _save_items(container: dict[Any, Any] | list[Any]) -> Callable[[], None]:
+def _is_array(item: Any) -> bool:
+    """Not one that is mapped from a file, which may be a whole data set."""
+    return "numpy" in sys.modules and type(item) is sys.modules["numpy"].ndarray and item.flags.writeable
+
+
+def _save_array(array: Any) -> Undo:
+    return functools.partial(array.__setitem__, ..., array.copy())
+
+
+def _save_items(container: Any) -> Undo:
     def contents() -> list[Any]:
         return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
 
@@ -109,7 +172,9 @@ def _save_items(container: dict[Any, Any] | list[Any]) -> Callable[[], None]:
         if list(map(id, contents())) == list(map(id, saved)):
             return
         container.clear()
-        if isinstance(container, list):
+        if isinstance(container, set):
+            container.update(saved)
+        elif not isinstance(container, dict):
             container.extend(saved)
         else:
             for key, value in zip(saved[::2], saved[1::2], strict=True):
@@ -119,7 +184,7 @@ def _save_items(container: dict[Any, Any] | list[Any]) -> Callable[[], None]:
     return undo
 
 
-def _save_bytes(storage: torch.UntypedStorage) -> Callable[[], None]:
+def _save_bytes(storage: torch.UntypedStorage) -> Undo:
     def contents() -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -132,14 +197,14 @@ def _save_bytes(storage: torch.UntypedStorage) -> Callable[[], None]:
     return undo
 
 
-def _save_tensor(tensor: Tensor) -> Callable[[], None]:
+def _save_tensor(tensor: Tensor) -> Undo:
     def undo() -> None:
         if view is not None and _placement(tensor) != _placement(view):
             tensor.data = view
         if tensor.is_leaf:
             tensor.grad = grad
 
-    view = None if _storage(tensor) is None else tensor.data
+    view = None if _storage(tensor) is None or tensor.is_nested else tensor.data
     grad = tensor.grad if tensor.is_leaf else None
     return undo
 

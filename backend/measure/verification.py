@@ -18,7 +18,7 @@ from fixed_inductor.measure.comparison import Measurement, Verification
 from fixed_inductor.measure.float64 import Float64Mode
 from fixed_inductor.measure.metrics import count_non_finite, median_seconds, peak_bytes, relative_error
 from fixed_inductor.measure.trial import Trial
-from fixed_inductor.passes.adapters.isolation import Model, compiled_apart, eager_randomness
+from fixed_inductor.passes.adapters.isolation import Model, compiled_apart, eager_randomness, one_at_a_time
 from fixed_inductor.recorder import Recorder
 
 
@@ -31,6 +31,7 @@ def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
     return verify_with(DEFAULTS, model, args, kwargs)
 
 
+@one_at_a_time()
 def verify_with(settings: Settings, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
     settings = dataclasses.replace(settings, action="fix")
     trial, backend, float64 = Trial(model, args, kwargs), Recorder(settings), Float64Mode()

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fixed_inductor.passes.adapters.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.adapters.dialects import argument_of
-from fixed_inductor.passes.adapters.dynamo_hooks import Hook, backend_of
+from fixed_inductor.passes.adapters.dynamo_hooks import Hook, backend_of, install_together
 from fixed_inductor.passes.adapters.integer_use import SkippedCasts
 from fixed_inductor.passes.adapters.traceable_copy import attribute_names, traceable_copy
 from fixed_inductor.patterns.location import Location, user_frames
@@ -51,6 +51,10 @@ class Listener:
         raise NotImplementedError
 
     def breaks(self, at: Location, reason: str) -> None:
+        raise NotImplementedError
+
+    def is_bypassed(self, reason: str) -> None:
+        """Dynamo may run code that it never gave to the backend."""
         raise NotImplementedError
 
 
@@ -303,9 +307,7 @@ BREAK_HOOKS = [
 @cache
 def install() -> None:
     for hooks in (CAST_HOOKS, COPY_HOOKS, BREAK_HOOKS):
-        if all(hook.is_in_place for hook in hooks):
-            for hook in hooks:
-                hook.install()
+        install_together(hooks)
 
 
 def is_tracing_for(listener: Listener) -> bool:

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 # The attributes by which torch's wrappers, DDP's optimizer and our own backend hold what they wrap.
@@ -28,6 +30,12 @@ def backend_of(compiler_fn: Any, kind: type[T]) -> T | None:
         seen.add(id(compiler_fn))
         compiler_fn = next((inner for link in _LINKS if (inner := getattr(compiler_fn, link, None)) is not None), None)
     return compiler_fn if isinstance(compiler_fn, kind) else None
+
+
+def compiled_calls(frame: FrameType) -> list[FrameType]:
+    """The frames in which a stack has entered `torch.compile`, innermost first."""
+    frames = (each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "compile_wrapper")
+    return [each for each in frames if each.f_globals["__name__"] == "torch._dynamo.eval_frame"]
 
 
 class Hook:
@@ -55,3 +63,11 @@ class Hook:
             return self._wrapper(original, *args, **kwargs)
 
         setattr(self._owner, self._name, hooked)
+
+
+def install_together(hooks: Sequence[Hook]) -> bool:
+    """Installs all, or none if one has moved. Returns whether it did."""
+    if are_in_place := all(hook.is_in_place for hook in hooks):
+        for hook in hooks:
+            hook.install()
+    return are_in_place

@@ -1,7 +1,12 @@
+import argparse
+import collections
+import dataclasses
+import math
 import random
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -200,3 +205,69 @@ def test_a_backend_scans_with_its_own_rules_and_passes_every_keyword_on():
     assert [finding.rule for finding in backend.scan(loss, x, ignore=2)] == ["log-of-exp"]
     assert not backend.findings
     assert not FixedInductor(ignore=["log-of-exp"]).scan(loss, x, ignore=2)
+
+
+def test_slots_containers_schedulers_and_generators_are_put_back():
+    @dataclasses.dataclass(slots=True)
+    class Cache:
+        keys: torch.Tensor
+        length: int = 0
+        last: int = dataclasses.field(init=False)
+
+    numpy = pytest.importorskip("numpy")
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    window, seen, counts = collections.deque([1, 2], maxlen=2), {1}, numpy.zeros(2)
+    options, steps = argparse.Namespace(step=0), 0
+    python_random, numpy_random = random.Random(0), numpy.random.default_rng(0)
+
+    @torch.compiler.disable
+    def advance(cache):
+        nonlocal steps
+        cache.keys[0] = cache.length = cache.last = counts[0] = options.step = steps = 1
+        optimizer.step(), scheduler.step(), window.append(3), seen.add(2), python_random.random(), numpy_random.random()
+
+    def state():
+        generators = python_random.getstate(), numpy_random.bit_generator.state
+        return scheduler.state_dict(), list(window), set(seen), counts.tolist(), options.step, steps, generators
+
+    cache, before = Cache(torch.zeros(2)), state()
+    with pytest.warns(DefectWarning, match="incomplete"):
+        scan(advance, cache)
+    assert state() == before and optimizer.param_groups[0]["lr"] == 1
+    assert (cache.keys.tolist(), cache.length, hasattr(cache, "last")) == ([0, 0], 0, False)
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_is_put_back(layout):
+    nested = torch.nested.nested_tensor([torch.ones(3), torch.ones(2)], layout=layout)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DefectWarning)  # Dynamo does not trace the strided layout.
+        scan(lambda x: x.mul_(2), nested)
+    assert [part.tolist() for part in nested.unbind()] == [[1, 1, 1], [1, 1]]
+
+
+def test_threads_take_turns_with_one_model():
+    model, x = Stateful(), torch.randn(8, 4)
+    functions = [model, lambda x: preference_loss(model(x))] * 2
+    with ThreadPoolExecutor(len(functions)) as pool:
+        results = list(pool.map(lambda function: rules(scan(function, x)), functions))
+    assert results == [[], ["log-of-exp"]] * 2 and (model.calls, model.history) == (0, [])
+
+
+def test_another_thread_keeps_its_backend_and_its_code():
+    theirs, x, results = CompileCounter(), torch.tensor([-120.0]), []
+    compiled = torch.compile(preference_loss, backend=theirs)
+
+    @torch.compiler.disable
+    def meanwhile(record=results.append):
+        with ThreadPoolExecutor(1) as pool:
+            record(pool.submit(compiled, x).result().item())
+
+    def healthy(x):
+        meanwhile()
+        return x + 1
+
+    with pytest.warns(DefectWarning, match="incomplete"):
+        assert scan(healthy, x) == []
+    assert results == [compiled(x).item()] == [math.inf] and theirs.frame_count == 1

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fixed_inductor import Finding, Gap, Measurement, Verification, verify
+from fixed_inductor import Finding, FixedInductor, Gap, Measurement, Verification, verify
 from fixed_inductor.measure.float64 import Float64Mode
 from fixed_inductor.measure.metrics import count_non_finite, peak_bytes, relative_error
 
@@ -168,3 +168,14 @@ def test_the_users_text_stays_text():
     result = Verification([Measurement("eager", raised=text)], [finding], [gap], [text])
     assert "\x1b" not in result.report(diff=True)
     assert "<b>" not in result._repr_html_() and "&lt;b&gt;" in result._repr_html_()
+
+
+def test_a_backend_measures_the_repairs_that_it_opts_in_to(no_code_generation):
+    def waves(frequency):
+        return (torch.arange(999).to(frequency.dtype) * frequency).sin()
+
+    backend = FixedInductor("report", opt_in=["narrow-positions"])
+    result = backend.verify(waves, torch.ones(1, dtype=torch.bfloat16))
+    eager, stock, fixed = (row.output_error for row in result.rows)
+    assert fixed <= torch.finfo(torch.bfloat16).eps / 2 < min(eager, stock)  # Only the result is rounded.
+    assert [finding.fixed for finding in result.findings] == [True] and not backend.findings

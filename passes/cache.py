@@ -41,9 +41,9 @@ def key(gm: GraphModule, stage: JointStage) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def key_after(key: str, review: Review) -> str:
+def key_after(key: str, stage: JointStage) -> str:
     """The key of the compiled code, once the stage has run and may have read data."""
-    return hashlib.sha256(repr((key, review.changes)).encode()).hexdigest() if review.samples else key
+    return hashlib.sha256(repr((key, stage.review.changes)).encode()).hexdigest() if stage.has_read_data else key
 
 
 @cache
@@ -66,8 +66,8 @@ class Record:
         review.gaps += self.gaps
 
 
-def save(key: str, review: Review) -> None:
-    record = dataclasses.asdict(Record(review.findings, review.gaps, bool(review.samples)))
+def save(key: str, stage: JointStage) -> None:
+    record = dataclasses.asdict(Record(stage.review.findings, stage.review.gaps, stage.has_read_data))
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

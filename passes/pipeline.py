@@ -94,14 +94,14 @@ def _compile_with_joint_stage(
         stage.run_alone(gm, example_inputs)
         if stage.review.changes and not inductor.runs_joint_passes:  # As under `mode="lite"`.
             inductor.enable_joint_hook()
-    compiled = inductor.compile(gm, example_inputs, stage, cache.key_after(key, stage.review))
+    compiled = inductor.compile(gm, example_inputs, stage, cache.key_after(key, stage))
 
     if not stage.has_run and record is not None:
         record.add_to(stage.review)
         return compiled
     if not stage.has_run:
         stage.run_alone(gm, example_inputs)
-        if stage.review.samples:
-            compiled = inductor.compile(gm, example_inputs, stage, cache.key_after(key, stage.review))
-    cache.save(key, stage.review)
+        if stage.has_read_data:
+            compiled = inductor.compile(gm, example_inputs, stage, cache.key_after(key, stage))
+    cache.save(key, stage)
     return compiled

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from fixed_inductor.passes.adapters import capture_hooks, guards
+from fixed_inductor.passes.adapters import capture_hooks, guards, precompile
 from fixed_inductor.passes.adapters.capture_hooks import Kept, Listener
 from fixed_inductor.passes.adapters.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.driver import Driver
@@ -34,6 +34,7 @@ class CaptureStage(Listener):
         super().__init__()
         self.policy, self.publish = policy, publish
         capture_hooks.install()
+        precompile.install()
 
     def skips_cast(self, cast: Node, owner: Node | None, graphs: CapturedGraphs, kept: Kept | None) -> bool:
         if not self.policy.subscribers(BorrowedCast):
@@ -72,10 +73,18 @@ class CaptureStage(Listener):
         review.skipped("graph break", at, reason)
         self.publish(review)
 
+    def is_bypassed(self, reason: str) -> None:
+        review = Review(self.policy)
+        review.skipped("missing hook", Location(), reason)
+        self.publish(review)
+
     def note_absence(self, review: Review) -> None:
         """Records what this stage did not do for the graph being compiled."""
         features = {subscribers(self.policy, kind): hooks for kind, hooks in _HOOKS.items()}
-        for feature, hooks in {**features, "the list of graph breaks": capture_hooks.BREAK_HOOKS}.items():
+        features["the list of graph breaks"] = capture_hooks.BREAK_HOOKS
+        if precompile.is_on():
+            features["the defence against Dynamo's precompile cache"] = precompile.HOOKS
+        for feature, hooks in features.items():
             if feature and (moved := [hook.path for hook in hooks if not hook.is_in_place]):
                 reason = f"{feature} is off: torch {torch.__version__} has moved {moved[0]}"
                 review.skipped("missing hook", Location(), reason)

@@ -42,7 +42,14 @@ class JointStage:
         if self.lines:  # Cached code may call an op that this stage inserted in another process.
             for module in pkgutil.iter_modules(lowering.__path__):
                 importlib.import_module(f"{lowering.__name__}.{module.name}")
-        self.inputs = [argument_of(node) for node in gm.graph.find_nodes(op="placeholder") if self.lines]
+        placeholders = gm.graph.find_nodes(op="placeholder")
+        self.inputs = [argument_of(node) for node in placeholders if self.lines]
+        self._is_dynamic = any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in placeholders)
+
+    @property
+    def has_read_data(self) -> bool:
+        """Whether its verdicts may rest on what no cache key holds: a sample, or the value of a dynamic size."""
+        return self.has_run and (self._is_dynamic or bool(self.review.samples))
 
     def __call__(self, graph: Graph) -> None:
         self.has_run = True

@@ -3,16 +3,20 @@ import json
 import subprocess
 import sys
 import uuid
+import weakref
 from pathlib import Path
 
 import programs
 import pytest
 import torch
 from programs import CENTRED, LOG_SIGMOID, MARGINS, ROW, gradient
+from torch._dynamo.package import CompilePackage, DynamoCache
 from torch._dynamo.utils import counters
 
 from fixed_inductor import FixedInductor
 from fixed_inductor.passes import cache
+from fixed_inductor.passes.adapters import precompile
+from fixed_inductor.patterns import Defect, Op, Rule, Var, ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
 SOURCE = Path(programs.__file__).read_text()
@@ -103,6 +107,59 @@ def test_a_damaged_record_of_findings_is_made_again(damage, tmp_path):
     record.write_text(damage(text))
     assert run(programs, "joint", warm) == (True, True)
     assert warm.findings == cold.findings and record.read_text() == text
+
+
+class LongRow(Rule):
+    name, advice, pattern = "long-row", "shorten it", Op(ops.ABS, Var("x"))
+
+    def judge(self, match, facts):
+        return Defect(match.root, "the row is long", "it is only an example") if match.root.shape[-1] > 8 else None
+
+
+def rules_found(program, *inputs):
+    torch.compiler.reset()
+    torch.compile(program, backend=(backend := FixedInductor("report", extra_rules=[LongRow()])))(*inputs)
+    return [finding.rule for finding in backend.findings]
+
+
+def test_a_warm_cache_keeps_a_finding_that_rests_on_a_value():
+    def guarded(x, eps):
+        return torch.vmap(lambda row: row / (row.abs() + eps))(x)
+
+    found = [rules_found(guarded, torch.zeros(2, 4).half(), torch.tensor(eps)) for eps in (1e-3, 1e-8)]
+    assert found == [[], ["vanishing-epsilon"]]
+
+
+def test_a_warm_cache_keeps_a_finding_that_rests_on_a_dynamic_size():
+    def magnitudes(x):
+        return torch.vmap(lambda row: row.abs())(x)
+
+    rows = [torch.zeros(2, length) for length in (4, 16)]
+    for x in rows:
+        torch._dynamo.mark_dynamic(x, 1)
+    assert [rules_found(magnitudes, x) for x in rows] == [[], ["long-row"]]
+
+
+def test_the_precompile_cache_neither_serves_this_backend_nor_learns_from_it(monkeypatch):
+    asked = []
+    monkeypatch.setattr(DynamoCache, "load", asked.append)
+    monkeypatch.setattr(DynamoCache, "record_package", asked.append)
+    with torch._dynamo.config.patch(caching_precompile=True):
+        compiled = torch.compile(programs.log_sigmoid, backend=(backend := FixedInductor()))
+        assert torch.equal(compiled(MARGINS), LOG_SIGMOID) and not asked and not backend.not_analysed
+        torch.compile(programs.log_sigmoid)
+    assert asked == [programs.log_sigmoid]
+
+
+def test_code_that_the_precompile_cache_loads_for_another_backend_is_a_gap(monkeypatch):
+    monkeypatch.setattr(precompile, "_has_loaded", False)
+    monkeypatch.setattr(precompile, "_listeners", weakref.WeakSet())
+    earlier, later = FixedInductor(), FixedInductor()
+    with torch._dynamo.config.patch(caching_precompile=True):
+        torch.compile(programs.log_sigmoid, backend=earlier)
+        CompilePackage(programs.log_sigmoid).install({})
+        torch.compile(programs.log_sigmoid, backend=later)
+    assert [gap.kind for gap in earlier.not_analysed + later.not_analysed] == ["missing hook"] * 2
 
 
 def test_two_processes_at_once_then_a_warm_one():

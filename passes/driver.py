@@ -112,8 +112,7 @@ class Driver:
             except CannotRepair as reason:
                 doubt = str(reason)
         if isinstance(verdict, Defect):
-            at, diff = verdict.at, diff or excerpt(values)
-            self._review.found(rule, at.frames[0], at.layer, verdict.problem, done=done, doubt=doubt, diff=diff)
+            self._review.found(rule, verdict, done=done, doubt=doubt, diff=diff or excerpt(values))
         elif done is not None:
             log.info("%s: %s: %s", anchor.frames[0], rule.name, done)
         return done is not None

@@ -8,8 +8,11 @@ from typing import Any, Literal
 from fixed_inductor.patterns.events import Event
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.rule import Rule
+from fixed_inductor.patterns.verdicts import Defect
 
-GapKind = Literal["graph break", "opaque op", "unreadable kernel", "rule failure", "missing hook", "out of reach"]
+GapKind = Literal[
+    "graph break", "eager module", "opaque op", "unreadable kernel", "rule failure", "missing hook", "out of reach"
+]
 
 _PICKLE_FORMAT = 2
 
@@ -93,9 +96,7 @@ class Review:
             lines.setdefault(key, (finding, set()))[1].add(index if layer is None else layer)
         return [dataclasses.replace(first, layers=max(first.layers, len(layers))) for first, layers in lines.values()]
 
-    def found(
-        self, rule: Rule, at: Location, layer: Hashable, problem: str, *, done: str | None, doubt: str | None, diff: str
-    ) -> None:
+    def found(self, rule: Rule, defect: Defect, *, done: str | None, doubt: str | None, diff: str) -> None:
         """Records a defect. `done` says how it was repaired; without that, `doubt` may say why it was not."""
         fixed = done is not None and not self.policy.is_trial
         if done is not None:
@@ -107,7 +108,8 @@ class Review:
             outcome = f"Not repaired: this rule only reports unless opt_in names {rule.name!r}."
         else:
             outcome = "Not repaired: the backend is set to change nothing."
-        parts = f"{problem[:1].upper()}{problem[1:]}.", outcome, f"To mend the source: {rule.advice}."
+        at, layer, problem = defect.at.frames[0], defect.at.layer, defect.problem
+        parts = f"{problem[:1].upper()}{problem[1:]}.", outcome, f"To mend the source: {defect.advice or rule.advice}."
         self.matches.append((Finding(rule.name, fixed, at.filename, at.lineno, "\n".join(parts), diff, *parts), layer))
 
     def skipped(self, kind: GapKind, at: Location, reason: str) -> None:

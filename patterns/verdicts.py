@@ -26,6 +26,8 @@ class Defect:
     remedy: Repair | str
     #: Other values whose source lines may carry the ignore comment.
     involves: Sequence[Value] = ()
+    #: How to mend the source, where the rule's own advice does not fit.
+    advice: str | None = None
 
 
 @dataclass(frozen=True)

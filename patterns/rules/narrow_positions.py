@@ -72,7 +72,8 @@ class NarrowPositions(Rule):
         if buffer := next(filter(_is_rounded_buffer, leaves), None):
             first = min((x for x in region if buffer in x.operands), default=wave)
             problem = f"a buffer of frequencies is stored in {buffer.dtype}"
-            return Defect(first, problem, "its digits were lost when the module was cast", [wave])
+            advice = f"load the model with dtype={buffer.dtype} instead of casting it, so that the buffer stays float32"
+            return Defect(first, problem, "its digits were lost when the module was cast", [wave], advice)
         return LeftAlone("the dtype holds the positions and angles exactly")
 
 

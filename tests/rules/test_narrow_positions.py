@@ -6,6 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 from harness import cases
 
+from fixed_inductor import scan
 from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 from fixed_inductor.testing.running import evaluate
 from fixed_inductor.testing.spy import Spy
@@ -134,6 +135,8 @@ class Rotary(torch.nn.Module):
 
 def test_a_rounded_buffer_is_reported():
     assert_left_alone(Rotary(3).to(BF16), POSITIONS, reported=RULE)
+    [finding] = scan(Rotary(3).to(BF16), POSITIONS)
+    assert "load the model with dtype=torch.bfloat16" in finding.advice
 
 
 def test_a_buffer_that_lost_nothing():

@@ -3,12 +3,15 @@
 import linecache
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.fx import GraphModule, Node
+
+from fixed_inductor.patterns.comments import Ignored, ignored_in
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
-_IGNORE = re.compile(r"#\s*fixed-inductor:\s*ignore\[([^\]]*)\]")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _PATTERNS = os.path.dirname(__file__)
 _LOWERING = os.path.join(os.path.dirname(_PATTERNS), "lowering")
@@ -31,9 +34,13 @@ class Location:
         return linecache.getline(self.filename, self.lineno).strip()
 
     @property
+    def ignored(self) -> Sequence[Ignored]:
+        """What the `# fixed-inductor: ignore[...]` comments of this line's statement name."""
+        return ignored_in(self.filename).get(self.lineno, ())
+
+    @property
     def ignored_rules(self) -> list[str]:
-        """The names in this line's `# fixed-inductor: ignore[...]` comments."""
-        return [name.strip() for names in _IGNORE.findall(self.text) for name in names.split(",")]
+        return [each.name for each in self.ignored]
 
     def as_stack_entry(self) -> str:
         return f'  File "{self.filename}", line {self.lineno}, in <frame>\n    {self.text}\n'
@@ -43,6 +50,16 @@ def user_frames(stack_trace: str | None) -> list[Location]:
     """The frames of an FX stack trace, innermost first, without torch's and ours unless there are no others."""
     frames = [Location(name, int(line)) for name, line in reversed(_FRAME.findall(stack_trace or ""))]
     return [frame for frame in frames if not frame.filename.startswith(_INTERNAL)] or frames or [Location()]
+
+
+def nodes_of(gm: GraphModule) -> Iterator[Node]:
+    """Also those of its subgraphs."""
+    return (node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
+
+
+def stacks_of(gm: GraphModule) -> list[list[Location]]:
+    """The distinct `user_frames` of its nodes."""
+    return [*map(user_frames, dict.fromkeys(node.stack_trace for node in nodes_of(gm)))]
 
 
 def installed_name(filename: str) -> str | None:

@@ -50,6 +50,7 @@ ORDER = [
     "patterns.value",
     "patterns.memo",
     "patterns.location",
+    "patterns.comments",
     "patterns.ops",
     "patterns.signature",
     "lowering",

@@ -1,7 +1,8 @@
 """The backend that users hold."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torch.fx import GraphModule
@@ -12,20 +13,30 @@ from fixed_inductor.base import DefectWarning as DefectWarning
 from fixed_inductor.measure.comparison import Verification
 from fixed_inductor.measure.scanning import ScanResult, scan_with
 from fixed_inductor.measure.verification import verify_with
+from fixed_inductor.passes.adapters.redirect import Redirection
 from fixed_inductor.passes.review import Finding, Gap, Review
 from fixed_inductor.patterns import Rule
 from fixed_inductor.report import format_finding, format_gap
 
 
 class Observer(Protocol):
-    """Is told what every `FixedInductor` in the process does, while it is in `observers`."""
+    """Is told what every `FixedInductor` in the process does, under `observed_by`."""
 
     def reviewed(self, review: Review) -> None: ...
 
     def received(self, gm: GraphModule) -> None: ...
 
 
-observers: list[Observer] = []
+_observers: list[Observer] = []
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 class FixedInductor(BaseBackend):
@@ -48,6 +59,13 @@ class FixedInductor(BaseBackend):
     ) -> None:
         super().__init__(Settings.checked(action, ignore, opt_in, extra_rules))
 
+    def install(self) -> contextlib.AbstractContextManager["FixedInductor"]:
+        """From now on, `torch.compile` takes "inductor", its default, to mean this backend, in every thread.
+
+        In a `with` statement, that holds until the block ends. What was wrapped before or meanwhile keeps its backend.
+        """
+        return Redirection(self)
+
     def scan(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ScanResult:
         """`scan` with this backend's rules. The findings go to the result, and not to the backend."""
         return scan_with(self.settings, model, args, kwargs)
@@ -64,22 +82,20 @@ class FixedInductor(BaseBackend):
         return f"<FixedInductor action={self.settings.action!r}, {len(self._findings)} findings>"
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-        for observer in observers:
+        for observer in _observers:
             observer.received(gm)
         return super()._compile(gm, example_inputs, **settings)
 
-    def _publish(self, review: Review) -> None:
-        for observer in observers:
+    def _accept(self, review: Review) -> None:
+        for observer in _observers:
             observer.reviewed(review)
         news = self._keep(review.findings, review.gaps)
         reasons: list[Finding | Gap] = [*review.findings, *(gap for gap in review.gaps if gap.kind == "rule failure")]
         if self.settings.action == "error" and reasons:
             raise DefectError("\n\n".join(map(_format, reasons)))
         for item in filter(_is_alarming, news):
-            self._announce(item)
-
-    def _announce(self, item: Finding | Gap) -> None:
-        warnings.warn_explicit(_format(item), DefectWarning, item.filename, item.lineno)
+            # Python prints the line of source itself.
+            warnings.warn_explicit(_format(item, source=False), DefectWarning, item.filename, item.lineno)
 
 
 def _restore(action: Action, ignore: Iterable[str], opt_in: Iterable[str], rules: Iterable[Rule]) -> FixedInductor:
@@ -91,8 +107,8 @@ def _is_alarming(item: Finding | Gap) -> bool:
     return isinstance(item, Finding) or item.kind in ("rule failure", "missing hook")
 
 
-def _format(item: Finding | Gap) -> str:
-    return format_finding(item) if isinstance(item, Finding) else format_gap(item)
+def _format(item: Finding | Gap, source: bool = True) -> str:
+    return format_finding(item, source=source) if isinstance(item, Finding) else format_gap(item, source=source)
 
 
 #: The backend with the default settings, which `backend="fixed_inductor"` names too.

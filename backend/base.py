@@ -11,12 +11,14 @@ from torch.fx import GraphModule
 from fixed_inductor.passes.pipeline import Pipeline
 from fixed_inductor.passes.review import Finding, Gap, Policy, Review
 from fixed_inductor.patterns import Rule, builtin_rules
+from fixed_inductor.patterns.location import Location, stacks_of
+from fixed_inductor.report import format_unknown_name
 
 Action = Literal["fix", "report", "error"]
 
 
 class DefectWarning(UserWarning):
-    """A finding, or a rule that could not run."""
+    """A finding, a rule that could not run, or an ignore comment that names no rule."""
 
 
 class DefectError(RuntimeError):
@@ -67,6 +69,7 @@ class BaseBackend:
         self._pipeline = Pipeline(settings.policy, self._publish)
         self._findings: dict[tuple[str, str, int, bool], Finding] = {}
         self._gaps: dict[Gap, None] = {}
+        self._unknown_names: set[tuple[str, str, int]] = set()
         self._lock = threading.Lock()
 
     @property
@@ -80,6 +83,7 @@ class BaseBackend:
         return list(self._gaps)
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+        self._check_comments(frame for stack in stacks_of(gm) for frame in stack)
         return self._compile(gm, example_inputs, **settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BaseBackend":
@@ -93,7 +97,20 @@ class BaseBackend:
         return self._pipeline.compile(gm, example_inputs, **settings)
 
     def _publish(self, review: Review) -> None:
+        self._check_comments(Location(finding.filename, finding.lineno) for finding in review.findings)
+        self._accept(review)
+
+    def _accept(self, review: Review) -> None:
         self._keep(review.findings, review.gaps)
+
+    def _check_comments(self, lines: Iterable[Location]) -> None:
+        """Warns once of each name in their ignore comments that is no rule's."""
+        names = self.settings.rule_names
+        for line in dict.fromkeys(lines):
+            for name, lineno in line.ignored:
+                if name not in names and (key := (name, line.filename, lineno)) not in self._unknown_names:
+                    self._unknown_names.add(key)
+                    warnings.warn_explicit(format_unknown_name(name, names), DefectWarning, line.filename, lineno)
 
     def _keep(self, findings: Iterable[Finding], gaps: Iterable[Gap]) -> list[Finding | Gap]:
         """Returns those that it did not have."""

@@ -1,4 +1,4 @@
-"""The backend behind the tools, which end with a summary. It neither warns nor raises."""
+"""The backend behind the tools, which end with a summary. It neither warns of findings nor raises."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

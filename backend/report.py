@@ -1,5 +1,6 @@
 """Findings and gaps as text."""
 
+import difflib
 from collections.abc import Sequence
 
 from fixed_inductor.passes.review import Finding, Gap
@@ -25,18 +26,25 @@ def format_diff(finding: Finding) -> list[str]:
     return [f"     {printable(line)}" for line in finding.diff.splitlines()]
 
 
-def format_finding(finding: Finding, diff: bool = False) -> str:
+def format_finding(finding: Finding, diff: bool = False, *, source: bool = True) -> str:
     problem, *notes = map(printable, filter(None, (finding.problem, finding.outcome, finding.advice)))
-    lines = [f"[{finding.rule}] {problem}", *_excerpt(finding), *(f"   = {note}" for note in notes)]
+    lines = [f"[{finding.rule}] {problem}", *_excerpt(finding, source), *(f"   = {note}" for note in notes)]
     return "\n".join(lines + format_diff(finding) if diff else lines)
 
 
-def format_gap(gap: Gap) -> str:
-    return "\n".join([f"Not analysed ({gap.kind}): {printable(gap.reason)}", *_excerpt(gap)])
+def format_gap(gap: Gap, *, source: bool = True) -> str:
+    return "\n".join([f"Not analysed ({gap.kind}): {printable(gap.reason)}", *_excerpt(gap, source)])
 
 
-def _excerpt(item: Finding | Gap) -> list[str]:
+def format_unknown_name(name: str, rules: Sequence[str]) -> str:
+    if not name:
+        return "This comment names no rule, so it silences nothing. Write ignore[RULE]."
+    hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, rules, n=1))
+    return f"This comment names {name!r}, which is no rule of this backend, so that name silences nothing.{hint}"
+
+
+def _excerpt(item: Finding | Gap, with_source: bool) -> list[str]:
     if not item.lineno:
         return []
-    source = Location(item.filename, item.lineno).text
+    source = Location(item.filename, item.lineno).text if with_source else ""
     return [f"  --> {printable(item.filename)}:{item.lineno}", *([f"   | {printable(source)}"] if source else [])]

@@ -1,15 +1,13 @@
 """The file of known findings. An entry names a line by its text and its file's portable name, never by its number."""
 
-import contextlib
-import fcntl
 import json
 import os
-import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fixed_inductor.cli import files
 from fixed_inductor.cli.errors import UsageError
 from fixed_inductor.passes.review import Finding
 from fixed_inductor.patterns.location import Location, installed_name
@@ -49,11 +47,11 @@ class Baseline:
     def update(self, findings: Sequence[Finding], *, only_adds: bool) -> None:
         """With `only_adds`, several processes can each write their part."""
         try:
-            with _locked(self.path.parent):
+            with files.locked(self.path.parent):
                 self._known = self._counts(findings) | (self._read() if only_adds else Counter())
                 entries = [entry._asdict() | {"count": count} for entry, count in sorted(self._known.items())]
                 text = json.dumps({"findings": entries, "version": VERSION}, indent=2, sort_keys=True)
-                _replace(self.path, text + "\n")
+                files.replace(self.path, text + "\n")
         except OSError as error:
             raise UsageError(f"cannot write the baseline {self.path}: {error.strerror}") from None
 
@@ -106,27 +104,3 @@ def _entries(document: Any) -> Counter[_Entry]:
             raise ValueError(f"finding {number} has the count {item['count']}, which must be at least 1")
         known[_Entry(*(item[key] for key in _Entry._fields))] += item["count"]
     return known
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

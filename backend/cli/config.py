@@ -1,6 +1,7 @@
 """The settings that the checking commands share: their flags, and `[tool.fixed-inductor]` in pyproject.toml."""
 
 import argparse
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ class Config:
 
     backend: Settings
     check: bool
+    #: The checkout, which holds the user's own files.
+    root: Path
     strict: bool = False
     baseline: Path | None = None
     update_baseline: bool = False
@@ -66,7 +69,8 @@ def resolve(options: argparse.Namespace, *, always_checks: bool) -> Config:
     values.setdefault("check", always_checks or values.get("strict", False) or "baseline" in values)
     values |= {name: value.absolute() for name, value in values.items() if isinstance(value, Path)}
     others = {name: value for name, value in values.items() if name not in ("action", "ignore", "opt-in")}
-    return Config(_backend_settings(values), update_baseline=options.update_baseline, **others)
+    root = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+    return Config(_backend_settings(values), root=root, update_baseline=options.update_baseline, **others)
 
 
 def _backend_settings(values: dict[str, Any]) -> Settings:

@@ -7,7 +7,6 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
 from fixed_inductor.cli.baseline import Baseline
@@ -42,14 +41,13 @@ class Command(ABC):
         baseline = config.baseline and Baseline(config.baseline, is_updated=config.update_baseline)
         # A script may change the directory, the environment and the streams.
         rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
-        root = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
         owns_stdout = config.format == "json" and config.output is None
         with _destination(config, rank) as destination:
             with _stdout_to_stderr() if owns_stdout else contextlib.nullcontext():
                 outcome = self.examine(options, config)
             notes = _maintain(baseline, outcome, config, rank) if baseline else []
             new, known = baseline.split(outcome.findings) if baseline else (outcome.findings, [])
-            summary = Summary(outcome, new, known, notes, rank, root)
+            summary = Summary(outcome, new, known, notes, rank, config.root)
             if config.diff and outcome.patch and not owns_stdout:
                 sys.stdout.write(outcome.patch)
             destination.write(FORMATS[config.format](summary, config.diff and outcome.patch is None) + "\n")

@@ -4,12 +4,15 @@ import argparse
 
 from torch.fx import GraphModule
 
-from fixed_inductor.backend import FixedInductor, observers
+from fixed_inductor.backend import FixedInductor, observed_by
+from fixed_inductor.cli.callers import Callers
 from fixed_inductor.cli.config import Config
+from fixed_inductor.cli.coverage import Coverage
 from fixed_inductor.cli.script import ScriptCommand
 from fixed_inductor.cli.summary import Outcome
-from fixed_inductor.passes.adapters.redirect import inductor_replaced_by
+from fixed_inductor.passes.adapters.module_calls import watched
 from fixed_inductor.passes.review import Review
+from fixed_inductor.patterns.location import Location, stacks_of
 from fixed_inductor.recorder import Recorder
 
 
@@ -18,22 +21,34 @@ class Run(ScriptCommand):
     about = "run a script with this backend wherever it asks for Inductor"
 
     def examine(self, options: argparse.Namespace, config: Config) -> Outcome:
-        settings, tally = config.backend, _Tally(config.backend)
-        observers.append(tally)
-        try:
-            with inductor_replaced_by(FixedInductor(settings.action, settings.ignore, settings.opt_in)):
-                status = self.run_script(options)
-        finally:
-            observers.remove(tally)
-        nothing = "the script compiled nothing with Inductor in this process, so nothing was checked"
-        return Outcome(tally.findings, tally.not_analysed, tally.graphs, if_nothing=nothing, exit_status=status)
+        settings, tally = config.backend, _Tally(config)
+        backend = FixedInductor(settings.action, settings.ignore, settings.opt_in)
+        with observed_by(tally), watched(tally.coverage, FixedInductor), backend.install():
+            status = self.run_script(options)
+        return Outcome(
+            tally.findings,
+            [*tally.coverage.gaps, *tally.not_analysed],
+            tally.graphs,
+            if_nothing="the script compiled nothing with Inductor in this process, so nothing was checked",
+            exit_status=status,
+            callers=tally.callers,
+            module_calls=tally.coverage.calls,
+        )
 
 
 class _Tally(Recorder):
     """Adds up the work of every backend in the process, also of those that the script names or makes."""
 
-    def reviewed(self, review: Review) -> None:
-        self._keep([finding for finding in review.findings if finding.rule not in self.settings.ignore], review.gaps)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.backend)
+        self.callers = Callers(config.root)
+        self.coverage = Coverage(self.callers)
 
     def received(self, gm: GraphModule) -> None:
         self.graphs += 1
+        self.callers.note(stacks_of(gm))
+        self.coverage.received(gm)
+
+    def reviewed(self, review: Review) -> None:
+        findings = [finding for finding in review.findings if finding.rule not in self.settings.ignore]
+        self.callers.note([Location(item.filename, item.lineno)] for item in self._keep(findings, review.gaps))

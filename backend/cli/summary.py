@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fixed_inductor.cli.coverage import ModuleCalls
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.report import counted, printable
@@ -27,6 +28,7 @@ class Outcome:
     callers: Mapping[Location, Location] = field(default_factory=dict)
     #: Under `--diff`, it goes to stdout in place of each finding's diff. JSON has it as `patch`.
     patch: str | None = None
+    module_calls: ModuleCalls | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ class Summary:
     def passes(self, *, strict: bool) -> bool:
         gaps = [gap for gap in self.outcome.not_analysed if strict or gap.kind == "rule failure"]
         return self.outcome.count > 0 and not self.findings and not gaps
+
+    @property
+    def remarks(self) -> list[str]:
+        """How much was analysed, and then the notes."""
+        if (calls := self.outcome.module_calls) is None:
+            return [*self.notes]
+        total = calls.analysed + calls.eager
+        share = f"{calls.analysed} of {counted(total, 'module call')} ({100 * calls.analysed // total}%)"
+        return [f"Analysed {share}{'; the others ran eagerly' if calls.eager else ''}.", *self.notes]
 
     @property
     def verdict(self) -> str:

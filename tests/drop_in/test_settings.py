@@ -55,14 +55,10 @@ def test_one_warning_for_a_line_that_runs_many_times():
     (finding,) = backend.findings
     assert (warning.filename, warning.lineno) == (finding.filename, finding.lineno)
     assert (finding.filename, finding.lineno) == (log_sigmoid.__code__.co_filename, line)
-    for part in (
-        "[log-of-exp]",
-        f"programs.py:{line}",
-        "| return x.sigmoid().log()",
-        "Repaired:",
-        "To mend the source",
-    ):
+    for part in ("[log-of-exp]", f"programs.py:{line}", "Repaired:", "To mend the source"):
         assert part in str(warning.message)
+    shown = warnings.formatwarning(warning.message, DefectWarning, warning.filename, warning.lineno)
+    assert shown.count("return x.sigmoid().log()") == 1
 
 
 def test_backends_with_different_settings_share_a_process():
@@ -110,8 +106,8 @@ def test_control_characters_in_source_stay_text(tmp_path):
     path.write_text("def f(x):\n    return x.sigmoid().log()  # \x1b[2J\n")
     spec = importlib.util.spec_from_file_location("model_with_escapes", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    with pytest.warns(DefectWarning, match=r"\\x1b\[2J"):
-        torch.compile(module.f, backend=FixedInductor())(MARGINS)
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"\\x1b\[2J"):
+        torch.compile(module.f, backend=FixedInductor("error"))(MARGINS)
 
 
 SETTINGS = [

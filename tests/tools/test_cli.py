@@ -1,40 +1,18 @@
+import importlib.metadata
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from scripts import CLEAN, DEFECTIVE, PRELUDE
 
 from fixed_inductor.cli.commands import main
 from fixed_inductor.patterns import builtin_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::fixed_inductor.DefectWarning")
-
-PRELUDE = """\
-import sys, torch
-def loss(x):
-    return x.sigmoid().log()
-x = torch.tensor([-120.0])
-"""
-DEFECTIVE = PRELUDE + "print(torch.compile(loss)(x).item())\n"
-CLEAN = PRELUDE + "torch.compile(lambda x: x + 1)(x)\n"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capfd, no_code_generation):
-    """Runs a script, and returns the status and both streams."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-
-    def run(source, *flags, name="train.py", arguments=()):
-        Path(name).write_text(source)
-        return main(["run", *flags, name, *arguments]), *capfd.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -83,8 +61,22 @@ def test_check(run):
     assert (status, err) == (0, "\nfixed-inductor: clean, no findings in 1 graph.\n")
 
 
+@pytest.mark.parametrize("backend", ["'fixed_inductor'", "FixedInductor('report')"])
+def test_the_check_counts_a_backend_that_the_script_names(run, backend):
+    source = f"from fixed_inductor import FixedInductor\n{CLEAN}torch.compile(loss, backend={backend})(x)"
+    status, _, err = run(source, "--check")
+    assert status == 1 and "1 finding in 2 graphs" in err
+    assert run(source, "--check", "--ignore", "log-of-exp")[0] == 0
+
+
+def test_a_scan_inside_the_script_is_not_part_of_the_check(run):
+    assert run(f"{CLEAN}import fixed_inductor\nassert fixed_inductor.scan(loss, x)", "--check")[0] == 0
+
+
 def test_gaps_are_listed_and_are_not_clean(run):
-    status, _, err = run(PRELUDE + "torch.compile(lambda x: torch.compiler.disable(loss)(x + 1))(x)", "--check")
+    source = PRELUDE + "torch.compile(lambda x: torch.compiler.disable(loss)(x + 1))(x)"
+    assert (run(source, "--strict")[0], run(CLEAN, "--strict")[0]) == (1, 0)
+    status, _, err = run(source, "--check")
     assert status == 0
     assert "train.py:5: not analysed (graph break)" in err and "clean" not in err.splitlines()[1]
 
@@ -121,6 +113,18 @@ def test_the_script_gets_its_arguments_and_its_neighbours(run):
     source = "import sys, neighbour_of_train\nprint(__name__, sys.argv[1:])"
     arguments = ["--check", "-m", "--", "-h", "--o"]
     assert run(source, name="jobs/train.py", arguments=arguments)[:2] == (0, f"__main__ {arguments}\n")
+
+
+def test_the_scripts_classes_can_be_pickled_after_it_has_ended(run):
+    run("class Config: pass")
+    config = sys.modules["__main__"].Config()
+    assert type(pickle.loads(pickle.dumps(config))) is type(config)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fixed-inductor {importlib.metadata.version('fixed-inductor')}\n"
 
 
 def test_a_module(run, capfd):

@@ -20,6 +20,10 @@ class _Entry(NamedTuple):
     rule: str
     source: str
 
+    @classmethod
+    def of(cls, file: str, rule: str, source: str) -> "_Entry":
+        return cls(file, rule, " ".join(source.split()))
+
 
 class Baseline:
     """It is read at once, so that a bad file does not cost a whole run."""
@@ -74,7 +78,7 @@ class Baseline:
 
     def _entry(self, finding: Finding) -> _Entry:
         code = Location(finding.filename, finding.lineno).text.partition(" #")[0]
-        return _Entry(self._portable_name(finding.filename), finding.rule, " ".join(code.split()))
+        return _Entry.of(self._portable_name(finding.filename), finding.rule, code)
 
     def _portable_name(self, filename: str) -> str:
         """A module's path from its top package, wherever that is installed, or a loose file's path in its project."""
@@ -102,5 +106,5 @@ def _entries(document: Any) -> Counter[_Entry]:
                 raise ValueError(f"finding {number} needs {key!r}, {'a string' if kind is str else 'an integer'}")
         if item["count"] < 1:
             raise ValueError(f"finding {number} has the count {item['count']}, which must be at least 1")
-        known[_Entry(*(item[key] for key in _Entry._fields))] += item["count"]
+        known[_Entry.of(*(item[key] for key in _Entry._fields))] += item["count"]
     return known

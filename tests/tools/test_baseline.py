@@ -103,6 +103,12 @@ def test_a_file_that_was_saved_on_windows(tmp_path, encoding):
     assert Baseline(path, is_updated=False).split(known) == ([], known)
 
 
+def test_spaces_in_an_edited_entry_do_not_count(tmp_path):
+    (path := tmp_path / "known.json").write_text(stored(ENTRY | {"source": " y =\N{NO-BREAK SPACE}f(x)\t"}))
+    known = findings_in(tmp_path / "train.py", "y  = f(x)")
+    assert Baseline(path, is_updated=False).split(known) == ([], known)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

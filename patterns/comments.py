@@ -6,7 +6,6 @@ import linecache
 import re
 import tokenize
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 _IGNORE = re.compile(r"#\s*fixed-inductor:\s*ignore\b(?:\[([^\]]*)\])?")
@@ -19,13 +18,19 @@ class Ignored(NamedTuple):
     lineno: int
 
 
+#: By file, the list of lines that `linecache` had, which it replaces when the file changes, and their comments.
+_parsed: dict[str, tuple[list[str], Mapping[int, Sequence[Ignored]]]] = {}
+
+
 def ignored_in(filename: str) -> Mapping[int, Sequence[Ignored]]:
     """By line. A comment holds for all of its statement, and the head of a block is a statement apart from its body."""
     linecache.checkcache(filename)
-    return _parse("".join(linecache.getlines(filename)))
+    lines = linecache.getlines(filename)
+    if filename not in _parsed or _parsed[filename][0] is not lines:
+        _parsed[filename] = lines, _parse("".join(lines))
+    return _parsed[filename][1]
 
 
-@lru_cache(maxsize=256)
 def _parse(source: str) -> Mapping[int, Sequence[Ignored]]:
     if not _IGNORE.search(source):
         return {}

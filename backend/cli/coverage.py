@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
@@ -38,7 +38,8 @@ class Coverage:
 
     def __init__(self, lines: Callers) -> None:
         self._lines = lines
-        self._analysed = self._eager = 0
+        self._analysed = 0
+        self._eager: Counter[_Eager] = Counter()
         #: By thread, the module calls in each graph of the frame being compiled. Then by the code that runs them.
         self._compiling: dict[int, list[int]] = defaultdict(list)
         self._calls_in: dict[CodeType, int] = {}
@@ -61,9 +62,9 @@ class Coverage:
             self._reach_a_graph.update(self._paths_of(callers))
 
     def runs_eagerly(self, module: nn.Module, forward: CodeType, callers: list[nn.Module]) -> None:
-        self._eager += 1
         *outer, path = self._paths_of([*callers, module])
         eager = _Eager(path, type(module).__name__, Location(forward.co_filename, forward.co_firstlineno))
+        self._eager[eager] += 1
         if eager not in self._called_by:
             self._called_by[eager] = set(outer) - {path}
             self._lines.note([[eager.at]])
@@ -71,16 +72,17 @@ class Coverage:
     @property
     def calls(self) -> ModuleCalls | None:
         """None if no module was seen."""
-        return ModuleCalls(self._analysed, self._eager) if self._analysed or self._eager else None
+        eager = sum(count for module, count in self._eager.items() if not self._only_delegates(module))
+        return ModuleCalls(self._analysed, eager) if self._analysed or eager else None
 
     @property
     def gaps(self) -> list[Gap]:
         """One for each group of like modules. A module that ran eagerly from end to end stands for those inside it."""
         whole = {module.path for module in self._called_by} - self._reach_a_graph
         groups: dict[tuple[str, Location, bool, str], list[str]] = defaultdict(list)
-        for (path, kind, at), callers in self._called_by.items():
-            only_delegates = path not in whole and at.filename.startswith(_TORCH)  # As `Sequential` and DDP do.
-            if whole.isdisjoint(callers) and not only_delegates:
+        for module, callers in self._called_by.items():
+            if whole.isdisjoint(callers) and not self._only_delegates(module):
+                path, kind, at = module
                 groups[kind, at, path in whole, _INDEX.sub("", path)].append(path)
         gaps = []
         for (kind, at, is_whole, _), paths in groups.items():
@@ -88,6 +90,10 @@ class Coverage:
             extent = "with all that it calls" if is_whole else "though some of what it calls was compiled"
             gaps.append(Gap("eager module", at.filename, at.lineno, f"{name} ran eagerly, {extent}"))
         return gaps
+
+    def _only_delegates(self, module: _Eager) -> bool:
+        """One of torch's that calls compiled code, as `Sequential` and DDP do, has no arithmetic of its own."""
+        return module.path in self._reach_a_graph and module.at.filename.startswith(_TORCH)
 
     def _paths_of(self, stack: list[nn.Module]) -> list[str]:
         """A module that none of its callers holds as a submodule starts a path of its own."""

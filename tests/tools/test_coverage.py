@@ -59,6 +59,12 @@ def test_eager_modules_are_counted_and_named(run):
     assert "Analysed 2 of 11 module calls (18%); the others ran eagerly." in run(source)[2]
 
 
+def test_a_container_of_torchs_is_no_work(run):
+    source = MODEL + HIDE + "torch.compile(nn.Sequential(*net.blocks[2:4]))(x)"
+    reasons = ["Sequential.0 (Block) ran eagerly, with all that it calls"]
+    assert summary(run, source) == (1, {"analysed": 2, "eager": 2}, reasons)
+
+
 def test_another_backends_calls_are_not_watched(run):
     assert summary(run, MODEL + HIDE + "torch.compile(net, backend='eager')(x)")[1:] == (None, [])
 

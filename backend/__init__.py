@@ -5,6 +5,7 @@ import sys
 from fixed_inductor.backend import DefectError, DefectWarning, FixedInductor, fixed_inductor
 from fixed_inductor.exporting import repair_exported
 from fixed_inductor.measure.comparison import Measurement, Verification
+from fixed_inductor.measure.sanitizer.session import diagnose
 from fixed_inductor.measure.scanning import ScanResult, scan
 from fixed_inductor.measure.verification import verify
 from fixed_inductor.passes.review import Finding, Gap
@@ -22,6 +23,7 @@ __all__ = [
     "Measurement",
     "ScanResult",
     "Verification",
+    "diagnose",
     "fixed_inductor",
     "repair_exported",
     "scan",

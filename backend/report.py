@@ -28,12 +28,14 @@ def format_diff(finding: Finding) -> list[str]:
 
 def format_finding(finding: Finding, diff: bool = False, *, source: bool = True) -> str:
     problem, *notes = map(printable, filter(None, (finding.problem, finding.outcome, finding.advice)))
-    lines = [f"[{finding.rule}] {problem}", *_excerpt(finding, source), *(f"   = {note}" for note in notes)]
+    lines = [f"[{finding.rule}] {problem}", *format_excerpt(finding.filename, finding.lineno, source)]
+    lines += [f"   = {note}" for note in notes]
     return "\n".join(lines + format_diff(finding) if diff else lines)
 
 
 def format_gap(gap: Gap, *, source: bool = True) -> str:
-    return "\n".join([f"Not analysed ({gap.kind}): {printable(gap.reason)}", *_excerpt(gap, source)])
+    heading = f"Not analysed ({gap.kind}): {printable(gap.reason)}"
+    return "\n".join([heading, *format_excerpt(gap.filename, gap.lineno, source)])
 
 
 def format_unknown_name(name: str, rules: Sequence[str]) -> str:
@@ -43,8 +45,8 @@ def format_unknown_name(name: str, rules: Sequence[str]) -> str:
     return f"This comment names {name!r}, which is no rule of this backend, so that name silences nothing.{hint}"
 
 
-def _excerpt(item: Finding | Gap, with_source: bool) -> list[str]:
-    if not item.lineno:
+def format_excerpt(filename: str, lineno: int, with_source: bool = True) -> list[str]:
+    if not lineno:
         return []
-    source = Location(item.filename, item.lineno).text if with_source else ""
-    return [f"  --> {printable(item.filename)}:{item.lineno}", *([f"   | {printable(source)}"] if source else [])]
+    source = Location(filename, lineno).text if with_source else ""
+    return [f"  --> {printable(filename)}:{lineno}", *([f"   | {printable(source)}"] if source else [])]

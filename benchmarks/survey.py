@@ -1,6 +1,6 @@
 """Scans tiny random transformers models in bf16 and fp16. docs/survey.md has the results.
 
-python -m benchmarks.survey [--eager] [NAME ...]
+python -m benchmarks.survey [--eager] [--diagnose] [NAME ...]
 """
 
 import argparse
@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
-from fixed_inductor import DefectWarning, Finding, Gap, scan
+from fixed_inductor import DefectWarning, Finding, Gap, diagnose, scan
+from fixed_inductor.measure.sanitizer.events import Diagnosis, Event
 
 Inputs = dict[str, Any]
 TOKENS = 320  # More than the 256 positions that bf16 holds exactly.
@@ -176,19 +178,32 @@ def build(name: str, dtype: torch.dtype, eager: bool = False) -> tuple[torch.nn.
     return model, inputs
 
 
-def place(item: Finding | Gap) -> str:
+def diagnosis(name: str, dtype: torch.dtype, eager: bool = False) -> Diagnosis:
+    """A forward pass, and a backward pass from random gradients."""
+    model, inputs = build(name, dtype, eager)
+    with diagnose() as report:
+        outputs = [x for x in tree_leaves(model(**inputs)) if torch.is_tensor(x) and x.requires_grad]
+        torch.autograd.backward(outputs, [torch.randn_like(x) for x in outputs])
+    return report
+
+
+def place(item: Finding | Event | Gap) -> str:
     path, package = Path(item.filename), Path(transformers.__file__).parent
     return f"{path.relative_to(package) if path.is_relative_to(package) else path}:{item.lineno}"
 
 
-def survey(name: str, dtype: torch.dtype, eager: bool) -> list[tuple[str, str]]:
-    """Findings, gaps or an error, each with its kind."""
+def survey(name: str, dtype: torch.dtype, eager: bool, diagnoses: bool = False) -> list[tuple[str, str]]:
+    """Findings or events, gaps or an error, each with its kind."""
     try:
-        model, inputs = build(name, dtype, eager)
-        result = scan(model, **inputs)
+        if diagnoses:
+            result = diagnosis(name, dtype, eager)
+            findings = [("finding", f"{place(event)} [{event.kind}] {event.problem}") for event in result.events]
+        else:
+            model, inputs = build(name, dtype, eager)
+            result = scan(model, **inputs)
+            findings = [("finding", f"{place(finding)} [{finding.rule}] {finding.message}") for finding in result]
     except Exception as error:
         return [("error", f"{type(error).__name__}: {error}")]
-    findings = [("finding", f"{place(finding)} [{finding.rule}] {finding.message}") for finding in result]
     return findings + [("gap", f"{place(gap)} ({gap.kind}) {gap.reason}") for gap in result.not_analysed]
 
 
@@ -196,6 +211,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Scans tiny random transformers models in bf16 and fp16.")
     parser.add_argument("names", nargs="*", metavar="NAME", help="model types; all by default")
     parser.add_argument("--eager", action="store_true", help="use the models' own attention code, not SDPA")
+    parser.add_argument("--diagnose", action="store_true", help="run diagnose, forward and backward, in place of scan")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in ARCHITECTURES]:
         parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(ARCHITECTURES)}")
@@ -205,7 +221,7 @@ def main() -> None:
     names, counts = options.names or list(ARCHITECTURES), Counter[str]()
     for name in names:
         for label, dtype in DTYPES.items():
-            for kind, detail in survey(name, dtype, options.eager) or [("clean", "")]:
+            for kind, detail in survey(name, dtype, options.eager, options.diagnose) or [("clean", "")]:
                 counts[kind] += 1
                 print(name, label, kind, *detail.splitlines()[:1], flush=True)
     totals = ", ".join(f"{kind}: {counts[kind]}" for kind in ("clean", "finding", "gap", "error"))

@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fixed_inductor.measure.dispatch import is_wrapper, named_arguments, storage_length, view_like, written_names
+
 _PROMOTED = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -58,7 +60,7 @@ class Float64Mode(TorchDispatchMode):
             if any(map(_is_promoted, tree_leaves((args, kwargs, result)))):
                 self.unpromoted.add(func.name())
             return result
-        if any(map(_is_wrapper, types)):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # A tensor subclass comes back here with its plain tensors.
         if func is torch.ops.aten.native_dropout.default:
             return self._dropout(*args, **kwargs)
@@ -107,25 +109,18 @@ class Float64Mode(TorchDispatchMode):
 
     def _shadow(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        length = storage.nbytes() // tensor.element_size()
+        length = storage_length(tensor)
         if len(self._shadows.get(storage, ())) < length or storage not in self._shadows:
             self._shadows[storage] = torch.zeros(length, dtype=torch.float64, device=tensor.device)
-        shadow: Tensor = self._shadows[storage]
-        return shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view_like(self._shadows[storage], tensor)
 
 
 def _is_promoted(x: object) -> bool:
-    return isinstance(x, Tensor) and not _is_wrapper(type(x)) and x.dtype in _PROMOTED and x.layout == torch.strided
-
-
-def _is_wrapper(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return isinstance(x, Tensor) and not is_wrapper(type(x)) and x.dtype in _PROMOTED and x.layout == torch.strided
 
 
 def _written(func: OpOverload, args: Any, kwargs: Any) -> list[Any]:
-    parameters = func._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [*map(named_arguments(func, args, kwargs).get, written_names(func))]
 
 
 @contextlib.contextmanager

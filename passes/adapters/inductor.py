@@ -86,6 +86,11 @@ def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def graphs_compiled() -> int:
+    """How many graphs Dynamo has given to any backend in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def in_compiled_autograd() -> bool:
     return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
 

@@ -1,7 +1,7 @@
 """Find where a pretrained T5 parts from float64 in fp16, and plot its error and headroom layer by layer.
 
-`half()` also narrows the projections that `from_pretrained(dtype=torch.float16)` would have kept in fp32. The loss stays
-finite, because the model clamps its infinities, and is wrong.
+`half()` also narrows the projections that `from_pretrained(dtype=torch.float16)` would have kept in fp32. The loss
+stays finite, because the model clamps its infinities, and is wrong.
 """
 
 import argparse

@@ -25,6 +25,9 @@ class Measurement:
     #: The most tensor memory that such a pass adds.
     peak_bytes: int | None = None
     raised: str | None = None
+    #: The output behind `output_error`, and the tensor whose gradient adds most to `gradient_error`.
+    worst_output: str | None = None
+    worst_gradient: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +69,19 @@ class Verification:
                 reference += f" These ops kept their own precision there: {', '.join(self.not_promoted)}."
         findings = [format_finding(finding, diff) for finding in self.findings]
         nothing = "No findings in the code that was analysed." if self.not_analysed else "No findings."
-        return [printable(reference), *(findings or [nothing]), *map(format_gap, self.not_analysed)]
+        return [printable(reference), *self._worst(), *(findings or [nothing]), *map(format_gap, self.not_analysed)]
+
+    def _worst(self) -> list[str]:
+        outputs = [(row.output_error or 0.0, row.name, row.worst_output) for row in self.rows if row.worst_output]
+        gradients = [
+            (row.gradient_error or 0.0, row.name, row.worst_gradient) for row in self.rows if row.worst_gradient
+        ]
+        sentences = []
+        for template, figures in ("output error is in", outputs), ("gradient error comes mainly from", gradients):
+            if figures:
+                _, variant, tensor = max(figures, key=lambda figure: figure[0])
+                sentences.append(f"The worst {template} {tensor} ({variant}).")
+        return [printable(" ".join(sentences))] if sentences else []
 
 
 def _cells(row: Measurement) -> list[str]:

@@ -12,7 +12,7 @@ TOLERANCE = 0.05
 #: Masks hide a score with -1e4 or less. bf16 rounds that up a little, and a score is added to it.
 MASK_LEVEL = -9e3
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ def deviation(got: Tensor, want: Tensor) -> Deviation:
         return Deviation(_ratio(error, size), peak, size / math.sqrt(got.numel()))
 
     parts = []
-    for a, b in _chunks(got, want):
+    for a, b in chunks(got, want):
         is_finite, is_known = a.isfinite(), b.isfinite()
         is_hidden = (b <= MASK_LEVEL) & (a / b - 1).abs_().lt(TOLERANCE)
         counts = is_finite & is_known & ~is_hidden
@@ -60,7 +60,7 @@ def deviation(got: Tensor, want: Tensor) -> Deviation:
 
 def worst_element(got: Tensor, want: Tensor, typical: float) -> float:
     """The largest error of one element, relative to its own size plus the typical one. A norm hides a few bad rows."""
-    errors = (((a - b).abs_() / (b.abs() + typical)).nan_to_num_(0, 0).max() for a, b in _chunks(got, want))
+    errors = (((a - b).abs_() / (b.abs() + typical)).nan_to_num_(0, 0).max() for a, b in chunks(got, want))
     return max(map(float, errors)) if got.numel() else 0.0
 
 
@@ -70,7 +70,7 @@ def _ratio(error: float, size: float) -> float:
 
 
 def _norms(got: Tensor, want: Tensor) -> tuple[float, float, float]:
-    figures = torch.stack([figure for pair in _chunks(got, want) for figure in _figures(*pair)]).tolist()
+    figures = torch.stack([figure for pair in chunks(got, want) for figure in _figures(*pair)]).tolist()
     return math.hypot(*figures[0::3]), math.hypot(*figures[1::3]), max(figures[2::3])
 
 
@@ -79,10 +79,13 @@ def _figures(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return norm(want - got), norm(want), torch.maximum(*map(torch.abs, want.aminmax()))
 
 
-def _chunks(got: Tensor, want: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pieces that keep the float64 temporaries small. FP8, which has no arithmetic, is widened."""
+def chunks(got: Tensor, want: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pieces that keep temporaries small, on the device of `got`. FP8 has no arithmetic, so is widened."""
     pairs = [(got, want)]
     if (pieces := -(-got.numel() // _CHUNK)) > 1:
         dim = next((dim for dim, size in enumerate(got.shape) if size >= pieces), got.shape.index(max(got.shape)))
         pairs = list(zip(got.chunk(pieces, dim), want.chunk(pieces, dim), strict=True))
-    return ((a if a.is_floating_point() and a.element_size() > 1 else a.double(), b.double()) for a, b in pairs)
+    return (
+        (a if a.is_floating_point() and a.element_size() > 1 else a.double(), b.to(a.device, torch.float64))
+        for a, b in pairs
+    )

@@ -29,5 +29,10 @@ def view_like(twin: Tensor, tensor: Tensor) -> Tensor:
     return twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def can_be_twin(values: Tensor, tensor: Tensor) -> bool:
+    """Whether both fill their storages in the same order, so that the twin needs no copy."""
+    return values.stride() == tensor.stride() and tensor.numel() == storage_length(tensor) == storage_length(values)
+
+
 def whole_storage(tensor: Tensor) -> Tensor:
     return torch.as_strided(tensor, (storage_length(tensor),), (1,), 0)

@@ -17,7 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fixed_inductor.measure.dispatch import is_wrapper, named_arguments, storage_length, view_like, written_names
+from fixed_inductor.measure.dispatch import (
+    can_be_twin,
+    is_wrapper,
+    named_arguments,
+    storage_length,
+    view_like,
+    whole_storage,
+    written_names,
+)
 
 _PROMOTED = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -43,7 +51,7 @@ class Float64Mode(TorchDispatchMode):
             yield
 
     def exact(self, tensor: Tensor) -> Tensor:
-        """The unrounded values of `tensor`, as a new tensor."""
+        """The unrounded values of `tensor`. They may be its shadow itself, which the next write changes."""
         tensor = tensor.detach()
         if not _is_promoted(tensor):
             return tensor.clone()
@@ -51,7 +59,8 @@ class Float64Mode(TorchDispatchMode):
             return tensor.double()
         # Where the two disagree, something that this mode cannot see into has written to the tensor.
         shadow = self._shadow(tensor)
-        return torch.where(shadow.to(tensor.dtype) == tensor, shadow, tensor.double())
+        agrees = shadow.to(tensor.dtype) == tensor
+        return shadow if agrees.all() else torch.where(agrees, shadow, tensor.double())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -64,7 +73,11 @@ class Float64Mode(TorchDispatchMode):
             return NotImplemented  # A tensor subclass comes back here with its plain tensors.
         if func is torch.ops.aten.native_dropout.default:
             return self._dropout(*args, **kwargs)
-        if func.is_view or {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {*func.tags}:
+        if (
+            func.is_view
+            or func is torch.ops.aten._unsafe_view.default
+            or {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {*func.tags}
+        ):
             return func(*args, **kwargs)
         return self._compute(func, args, kwargs)
 
@@ -104,7 +117,12 @@ class Float64Mode(TorchDispatchMode):
         if tensor._is_zerotensor():  # A tangent that forward-mode autograd knows to be zero has no memory.
             return
         tensor.data.copy_(values)
-        if _is_promoted(tensor):
+        if not _is_promoted(tensor):
+            return
+        storage = tensor.untyped_storage()
+        if storage not in self._shadows and values.dtype == torch.float64 and can_be_twin(values, tensor):
+            self._shadows[storage] = whole_storage(values.detach())
+        else:
             self._shadow(tensor).copy_(values)
 
     def _shadow(self, tensor: Tensor) -> Tensor:

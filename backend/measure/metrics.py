@@ -3,35 +3,44 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
+from fixed_inductor.measure.deviation import chunks
+
 _MAX_RUNS, _ENOUGH_SECONDS = 10, 1.0
 
 
-def relative_error(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
-    """|got - want| / |want| in the L2 norm of all the pairs together, or |got| if `want` is all zero.
+def error_and_size(got: Tensor, want: Tensor) -> tuple[float, float]:
+    """The L2 norms of `got - want` and of `want`.
 
     Elements where `want` is not finite are left out. The error is infinite if `got` is not finite anywhere else.
     """
+    if got.shape != want.shape:
+        return math.inf, 0.0
     error = size = 0.0
-    for got, want in pairs:
-        if got.shape != want.shape:
-            return math.inf
-        kept = want.isfinite()
-        error = math.hypot(error, (got - want)[kept].norm().item())
-        size = math.hypot(size, want[kept].norm().item())
-    return math.inf if math.isnan(error) else error / (size or 1.0)
+    for a, b in chunks(got, want):
+        is_unknown = ~b.isfinite()
+        error = math.hypot(error, (a - b).masked_fill_(is_unknown, 0).norm().item())
+        size = math.hypot(size, b.masked_fill(is_unknown, 0).norm().item())
+    return math.inf if math.isnan(error) else error, size
+
+
+def relative_error(norms: Collection[tuple[float, float]]) -> float:
+    """Of several tensors together, from `error_and_size` of each. Against all zeros, it is the absolute error."""
+    errors, sizes = zip(*norms, strict=True)
+    return math.hypot(*errors) / (math.hypot(*sizes) or 1.0)
 
 
 def count_non_finite(got: Tensor, want: Tensor | None) -> int:
     """NaNs, and infinities other than those that `want` has too, as a mask does."""
-    wrong = ~got.isfinite()
-    return int((wrong if want is None or want.shape != got.shape else wrong & (got != want)).sum())
+    if want is None or want.shape != got.shape:
+        want = torch.zeros(()).expand(got.shape)
+    return sum(int((~a.isfinite() & (a != b)).sum()) for a, b in chunks(got, want))
 
 
 def median_seconds(timed: Callable[[], float]) -> float:

@@ -2,21 +2,20 @@
 
 import contextlib
 import dataclasses
-import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 from fixed_inductor.base import DEFAULTS, Settings
 from fixed_inductor.measure.comparison import Measurement, Verification
 from fixed_inductor.measure.float64 import Float64Mode
-from fixed_inductor.measure.metrics import count_non_finite, median_seconds, peak_bytes, relative_error
+from fixed_inductor.measure.metrics import median_seconds, peak_bytes
+from fixed_inductor.measure.progress import Progress
+from fixed_inductor.measure.results import Results, named_tensors, to_differentiate, upstream_gradient
 from fixed_inductor.measure.trial import Trial
 from fixed_inductor.passes.adapters.isolation import Model, compiled_apart, eager_randomness, one_at_a_time
 from fixed_inductor.recorder import Recorder
@@ -37,15 +36,19 @@ def verify_with(settings: Settings, model: Model, args: tuple[Any, ...], kwargs:
     trial, backend, float64 = Trial(model, args, kwargs), Recorder(settings), Float64Mode()
     variants: dict[str, Any] = {"eager": None, "stock Inductor": "inductor", "fixed-inductor": backend}
     rows, errors = [], []
-    with eager_randomness():
+    leaves = _named_leaves(model, args, kwargs, trial)
+    with eager_randomness(), Progress("verify") as progress:
+        progress.begin("computing the reference in float64")
         try:
-            want, reference_raised = _reference(model, trial, float64, settings), None
+            with compiled_apart(model, _ReferenceBackend(settings)) as run:
+                want, reference_raised = _reference(_Pass(run, trial, leaves), float64), None
         except Exception as error:
             want, reference_raised = None, _describe(error)
         for name, variant in variants.items():
+            progress.begin(f"compiling with {name}" if variant else "running in eager mode")
             try:
                 with compiled_apart(model, variant) as run:
-                    rows.append(_measure(name, _Pass(run, trial), want))
+                    rows.append(_measure(name, _Pass(run, trial, leaves), want, progress))
             except Exception as error:
                 rows.append(Measurement(name, raised=_describe(error)))
                 errors.append(error)
@@ -54,49 +57,47 @@ def verify_with(settings: Settings, model: Model, args: tuple[Any, ...], kwargs:
     return Verification(rows, backend.findings, backend.not_analysed, sorted(float64.unpromoted), reference_raised)
 
 
-@dataclass(frozen=True)
-class _Results:
-    outputs: list[Tensor]
-    #: One for each tensor of the trial that requires a gradient, and None if it got none.
-    gradients: list[Tensor | None]
-
-    def in_float64(self, read: Callable[[Tensor], Tensor] = torch.clone) -> "_Results":
-        def widen(x: Tensor) -> Tensor:
-            x = read(x).detach().to_dense().cpu()
-            return torch.view_as_real(x.resolve_conj()).double() if x.is_complex() else x.double()
-
-        return _Results([*map(widen, self.outputs)], [None if x is None else widen(x) for x in self.gradients])
-
-
 class _Pass:
     """A forward and backward pass of `run`."""
 
-    def __init__(self, run: Model, trial: Trial) -> None:
-        self._run, self._trial = run, trial
-        self._leaves = [x for x in trial.tensors if x.is_leaf and x.requires_grad]
+    def __init__(self, run: Model, trial: Trial, leaves: dict[str, Tensor]) -> None:
+        self._run, self._trial, self._leaves = run, trial, leaves
         self._upstream: list[Tensor] = []
 
     @contextlib.contextmanager
-    def prepared(self) -> Iterator[Callable[[], _Results]]:
+    def prepared(self) -> Iterator[Callable[[], Results]]:
         """Yields the pass, whose results are valid until the trial's state is restored on exit."""
         with self._trial.inputs() as (args, kwargs), contextlib.ExitStack() as hooks:
             reached: list[Tensor] = []
-            for leaf in self._leaves:
+            for leaf in self._leaves.values():
                 leaf.grad = None
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(reached.append))
 
-            def run() -> _Results:
-                outputs = list(_tensors(self._run(*args, **kwargs)))
+            def run() -> Results:
+                outputs = dict(named_tensors(self._run(*args, **kwargs), "result"))
                 if not reached:  # A training step has made its own backward pass.
-                    self._backward(outputs)
-                return _Results(outputs, [leaf.grad for leaf in self._leaves])
+                    self._backward(to_differentiate(outputs))
+                gradients = {name: leaf.grad for name, leaf in self._leaves.items() if leaf.grad is not None}
+                for leaf in self._leaves.values():
+                    leaf.grad = None
+                return Results(outputs, gradients)
 
             yield run
 
     def _backward(self, outputs: list[Tensor]) -> None:
-        if (tracked := [x for x in outputs if x.requires_grad]) and self._leaves:
-            self._upstream = self._upstream or [*map(_upstream, tracked)]  # Made once, and so not measured.
-            torch.autograd.backward(tracked, self._upstream, inputs=self._leaves)
+        if outputs and self._leaves:
+            self._upstream = self._upstream or [*map(upstream_gradient, outputs)]  # Made once, and so not measured.
+            torch.autograd.backward(outputs, self._upstream, inputs=list(self._leaves.values()))
+
+
+def _named_leaves(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], trial: Trial) -> dict[str, Tensor]:
+    """The tensors that get gradients, as the user knows them."""
+    owner = getattr(model, "__self__", model)
+    parameters = owner.named_parameters() if isinstance(owner, nn.Module) else ()
+    arguments = (named for name, x in kwargs.items() for named in named_tensors(x, name))
+    names = {id(x): name for name, x in (*named_tensors(args, "args"), *arguments, *parameters)}
+    leaves = (x for x in trial.tensors if x.is_leaf and x.requires_grad)
+    return {names.get(id(x), f"tensor {index}, of shape {list(x.shape)}"): x for index, x in enumerate(leaves)}
 
 
 class _ReferenceBackend(Recorder):
@@ -104,14 +105,14 @@ class _ReferenceBackend(Recorder):
         return self._pipeline.interpret(gm, example_inputs)
 
 
-def _reference(model: Model, trial: Trial, float64: Float64Mode, settings: Settings) -> _Results:
-    with compiled_apart(model, _ReferenceBackend(settings)) as run, _Pass(run, trial).prepared() as step:
+def _reference(each: _Pass, float64: Float64Mode) -> Results:
+    with each.prepared() as step:
         with float64.active():
             results = step()
-        return results.in_float64(float64.exact)
+        return results.as_reference(float64.exact)
 
 
-def _measure(name: str, each: _Pass, want: _Results | None) -> Measurement:
+def _measure(name: str, each: _Pass, want: Results | None, progress: Progress) -> Measurement:
     def timed() -> float:
         with each.prepared() as step:
             start = _now()
@@ -119,50 +120,11 @@ def _measure(name: str, each: _Pass, want: _Results | None) -> Measurement:
             return _now() - start
 
     with each.prepared() as step:
-        got = step().in_float64()
+        row = step().measured(name, want)
+    progress.begin(f"timing {name}")
     seconds = median_seconds(timed)
     with each.prepared() as step:
-        row = Measurement(name, seconds=seconds, peak_bytes=peak_bytes(step))
-
-    if want is None or len(want.outputs) != len(got.outputs):
-        values = (x for x in (*got.outputs, *got.gradients) if x is not None)
-        return dataclasses.replace(row, non_finite=sum(count_non_finite(x, None) for x in values))
-    outputs = list(zip(got.outputs, want.outputs, strict=True))
-    gradients = list(itertools.chain.from_iterable(map(_gradient_pair, got.gradients, want.gradients)))
-    return dataclasses.replace(
-        row,
-        output_error=max((relative_error([pair]) for pair in outputs), default=None),
-        # Together, because a gradient that is zero but for rounding has no relative error of its own.
-        gradient_error=relative_error(gradients) if gradients else None,
-        non_finite=sum(count_non_finite(*pair) for pair in outputs + gradients),
-    )
-
-
-def _gradient_pair(got: Tensor | None, want: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """A missing gradient counts as zero."""
-    if got is not None:
-        yield got, torch.zeros_like(got) if want is None else want
-    elif want is not None:
-        yield torch.zeros_like(want), want
-
-
-def _tensors(result: object) -> Iterator[Tensor]:
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif isinstance(leaf, int | float):
-            yield torch.tensor(leaf, dtype=torch.float64)
-        elif dataclasses.is_dataclass(leaf):
-            yield from _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
-
-
-def _upstream(output: Tensor) -> Tensor:
-    """1 for a loss. Otherwise uneven, so that a wrong gradient cannot cancel, and exact in bf16 and fp16."""
-    if output.numel() == 1:
-        return torch.ones_like(output)
-    generator = torch.Generator(output.device).manual_seed(0)
-    steps = torch.empty(output.shape, dtype=torch.uint8, device=output.device).random_(generator=generator)
-    return (steps / 256).to(output.dtype)
+        return dataclasses.replace(row, seconds=seconds, peak_bytes=peak_bytes(step))
 
 
 def _now() -> float:

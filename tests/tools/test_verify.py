@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import json
 import math
+import threading
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fixed_inductor import Finding, FixedInductor, Gap, Measurement, Verification, verify
+from fixed_inductor.measure import progress
 from fixed_inductor.measure.float64 import Float64Mode
-from fixed_inductor.measure.metrics import count_non_finite, peak_bytes, relative_error
+from fixed_inductor.measure.metrics import count_non_finite, error_and_size, peak_bytes, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error::fixed_inductor.DefectWarning")
 
@@ -81,6 +83,64 @@ def test_a_training_step_with_a_graph_break(no_code_generation):
     assert torch.equal(linear.weight, before) and linear.weight.grad is None
 
 
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    penalty: torch.Tensor
+    loss: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda y, loss: (loss, y),
+        lambda y, loss: {"sum": y.mean(), "loss": loss},
+        lambda y, loss: Output(y, y.mean(), loss),
+    ],
+)
+def test_only_the_loss_is_differentiated(pack, no_code_generation):
+    def model(x):
+        return pack(x * 300 * 300, x.sum())  # Any gradient of the first would overflow.
+
+    result = verify(model, torch.zeros(64, dtype=torch.float16, requires_grad=True))
+    assert [(row.gradient_error, row.non_finite) for row in result.rows] == [(0, 0)] * 3
+
+
+def test_the_tensors_behind_the_worst_figures_are_named(no_code_generation):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.exact, self.rounded = (nn.Parameter(torch.ones(4, dtype=torch.bfloat16)) for _ in range(2))
+
+        def forward(self, x):
+            return {"double": self.exact * 2, "third": [x * self.rounded / 3]}
+
+    result = verify(Model(), torch.ones(4, dtype=torch.bfloat16))
+    assert {(row.worst_output, row.worst_gradient) for row in result.rows} == {("result['third'][0]", "rounded")}
+    assert result.rows[0].output_error == pytest.approx(2**-9, rel=1e-4)  # A third is 171/512 in bf16.
+    assert "is in result['third'][0] (eager)" in str(result) and "mainly from rounded" in str(result)
+
+
+def test_only_a_long_run_says_what_it_is_doing(no_code_generation, monkeypatch, capsys):
+    @torch.compiler.disable
+    def wait_for_the_timer():
+        for timer in threading.enumerate():
+            if isinstance(timer, threading.Timer) and not timer.interval:
+                timer.join()
+
+    def model(x):
+        wait_for_the_timer()
+        return x + 1
+
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 3600)
+    verify(model, torch.ones(2))
+    assert "verify:" not in capsys.readouterr().err
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    verify(model, torch.ones(2))
+    said = capsys.readouterr().err
+    assert "verify: computing the reference" in said and "verify: compiling with stock Inductor" in said
+
+
 def test_control_flow(no_code_generation):
     result = verify(lambda x: torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: y - 1, (x,)), torch.ones(2))
     assert [row.output_error for row in result.rows] == [0, 0, 0], result
@@ -148,9 +208,9 @@ def test_the_reference_lists_an_op_that_it_cannot_promote():
 
 def test_errors_and_non_finite_values():
     want = torch.tensor([3.0, 4.0, -math.inf])
-    assert relative_error([(torch.tensor([3.0, 5.0, -math.inf]), want)]) == pytest.approx(0.2)
-    assert relative_error([(torch.tensor([3.0, math.nan, 0.0]), want)]) == math.inf
-    assert relative_error([(torch.ones(2), want)]) == math.inf
+    assert relative_error([error_and_size(torch.tensor([3.0, 5.0, -math.inf]), want)]) == pytest.approx(0.2)
+    assert relative_error([error_and_size(torch.tensor([3.0, math.nan, 0.0]), want)]) == math.inf
+    assert relative_error([error_and_size(torch.ones(2), want)]) == math.inf
     assert count_non_finite(torch.tensor([math.inf, math.nan, -math.inf]), want) == 2
 
 

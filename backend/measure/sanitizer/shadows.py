@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.measure.deviation import Deviation, deviation
-from fixed_inductor.measure.dispatch import storage_length, view_like, whole_storage
+from fixed_inductor.measure.dispatch import can_be_twin, storage_length, view_like, whole_storage
 from fixed_inductor.measure.sanitizer.events import Site
 from fixed_inductor.measure.sanitizer.ledger import Cause
 
@@ -58,8 +58,7 @@ class Shadow:
 
     def store(self, tensor: Tensor, exact: Tensor, earlier: Tensor | None) -> None:
         """`earlier` holds the values of the rest of the storage, if `tensor` is only a part of it."""
-        length = storage_length(tensor)
-        if exact.stride() == tensor.stride() and tensor.numel() == length == storage_length(exact):
+        if can_be_twin(exact, tensor):
             self.values = whole_storage(exact)
             return
         self.values = whole_storage(tensor).to(exact.dtype, copy=True) if earlier is None else earlier

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
+from fixed_inductor.passes import regions
 from fixed_inductor.passes.review import Review
 from fixed_inductor.patterns.analysis.facts import facts
 from fixed_inductor.patterns.events import Event
@@ -104,13 +105,17 @@ class Driver:
             return False
         remedy = verdict.remedy if isinstance(verdict, Defect) else verdict
         done, doubt, diff = None, remedy if isinstance(remedy, str) else None, ""
+        change = None
         if isinstance(remedy, Repair):
             may_fix = rule.name in self._review.policy.fixing
             try:
                 diff = self._apply(anchor.flow, remedy, keep=may_fix)
+                change = self._kept[-1] if may_fix else None
                 done = remedy.description if may_fix else None
             except CannotRepair as reason:
                 doubt = str(reason)
+        if isinstance(verdict, Defect) and self._review.policy.examine:
+            self._review.probes += filter(None, [regions.cut(rule, verdict.at, values, change)])
         if isinstance(verdict, Defect):
             self._review.found(rule, verdict, done=done, doubt=doubt, diff=diff or excerpt(values))
         elif done is not None:

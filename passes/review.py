@@ -1,10 +1,11 @@
 """What the rules may do in one compilation, and the record of what they found."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fixed_inductor.passes.regions import Probe
 from fixed_inductor.patterns.events import Event
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.rule import Rule
@@ -14,7 +15,20 @@ GapKind = Literal[
     "graph break", "eager module", "opaque op", "unreadable kernel", "rule failure", "missing hook", "out of reach"
 ]
 
-_PICKLE_FORMAT = 2
+_PICKLE_FORMAT = 3
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The code of a finding, measured on the user's data against float64. The worst layer speaks for the line."""
+
+    #: Whether the defect shows on these inputs.
+    manifest: bool
+    #: Relative L2 errors, which are infinite for a wrong NaN or infinity. The second is None if there is no repair.
+    error_before: float
+    error_after: float | None
+    #: The factor by which the endangered value may grow, or shrink, before it fails. Not every rule has one.
+    headroom: float | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,8 @@ class Finding:
     advice: str = field(default="", compare=False, repr=False)
     #: How many layers of one graph ran the line.
     layers: int = field(default=1, compare=False, repr=False)
+    #: Only `scan` and `verify` measure it, and only where there is data.
+    evidence: Evidence | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.problem:  # It was made from a message alone.
@@ -45,7 +61,7 @@ class Finding:
         return {**vars(self), "format": _PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Format 1 has no number, and only the fields up to `diff`."""
+        """Format 1 has no number, and only the fields up to `diff`. Format 2 has no evidence."""
         if (found := state.pop("format", 1)) > _PICKLE_FORMAT:
             raise ValueError(f"this finding was pickled in format {found}, by a later release of fixed-inductor")
         vars(self).update(vars(Finding(**state)))
@@ -69,6 +85,8 @@ class Policy:
     fixing: frozenset[str]
     #: Repairs are made, so that the code behind them is analysed too, but the user's program will not run with them.
     is_trial: bool = False
+    #: If set, graphs call it with the region of each finding, and the tensors that the region reads.
+    examine: Callable[..., None] | None = None
 
     def subscribers(self, kind: type[Event]) -> list[Rule]:
         return [rule for rule in self.rules if kind in rule.subscribes]
@@ -86,6 +104,8 @@ class Review:
     changes: list[str] = field(default_factory=list)
     #: What rules asked about the data of inputs, and the answers.
     samples: dict[Any, Any] = field(default_factory=dict)
+    #: The regions that are yet to be planted in the graph, for `Policy.examine`.
+    probes: list[Probe] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.facts import Facts, facts
@@ -24,6 +24,8 @@ class Rule:
     advice: ClassVar[str]
     #: Whether the rule only reports until the backend's `opt_in` names it.
     opt_in: ClassVar[bool] = False
+    #: What a finding's headroom is of: its own value, which may overflow, or what is divided by or put in a logarithm.
+    fails_when: ClassVar[Literal["large", "small"] | None] = None
 
     #: The shape that `judge` is asked about, in graphs.
     pattern: ClassVar[Pattern | None] = None

@@ -34,6 +34,7 @@ ORDER = [
     "passes.stages",
     "passes.driver",
     "passes.review",
+    "passes.regions",
     "passes.adapters",
     "passes.__init__",
     "patterns.rules",

@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass
 
 from fixed_inductor.passes.review import Finding, Gap
-from fixed_inductor.report import format_finding, format_gap, format_table, printable
+from fixed_inductor.report import format_report, format_table, printable
 
 _HEADINGS = ["", "output error", "gradient error", "non-finite", "time", "peak memory"]
 
@@ -67,9 +67,7 @@ class Verification:
             reference = "Errors are relative, against the repaired program in float64."
             if self.not_promoted:
                 reference += f" These ops kept their own precision there: {', '.join(self.not_promoted)}."
-        findings = [format_finding(finding, diff) for finding in self.findings]
-        nothing = "No findings in the code that was analysed." if self.not_analysed else "No findings."
-        return [printable(reference), *self._worst(), *(findings or [nothing]), *map(format_gap, self.not_analysed)]
+        return [printable(reference), *self._worst(), *format_report(self.findings, self.not_analysed, diff)]
 
     def _worst(self) -> list[str]:
         outputs = [(row.output_error or 0.0, row.name, row.worst_output) for row in self.rows if row.worst_output]

@@ -8,15 +8,16 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fixed_inductor.base import DEFAULTS, DefectWarning, Settings
+from fixed_inductor.measure.evidence import Examiner
 from fixed_inductor.measure.trial import Trial
 from fixed_inductor.passes.adapters.isolation import compiled_apart, one_at_a_time
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.recorder import Recorder
-from fixed_inductor.report import format_gap
+from fixed_inductor.report import format_gap, format_report
 
 
 class ScanResult(list[Finding]):
-    """A list of findings. An empty one means clean only if `not_analysed` is empty too."""
+    """A list of findings. An empty one means clean only if `not_analysed` is empty too. `print` gives a report."""
 
     def __init__(self, findings: Iterable[Finding] = (), not_analysed: Iterable[Gap] = ()) -> None:
         super().__init__(findings)
@@ -25,6 +26,9 @@ class ScanResult(list[Finding]):
     def __repr__(self) -> str:
         findings = super().__repr__()
         return f"ScanResult({findings}, not_analysed={self.not_analysed})" if self.not_analysed else findings
+
+    def __str__(self) -> str:
+        return "\n\n".join(format_report(self, self.not_analysed))
 
 
 def scan(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ScanResult:
@@ -54,6 +58,12 @@ class Scanner(Recorder):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(dataclasses.replace(settings, action="error", opt_in=frozenset(settings.rule_names)))
+        self.examiner = Examiner()
+        self._pipeline.policy = dataclasses.replace(self._pipeline.policy, examine=self.examiner)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.examiner.with_evidence(super().findings)
 
     def _compile(self, gm: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
         return self._pipeline.analyse(gm, example_inputs)

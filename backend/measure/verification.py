@@ -16,9 +16,11 @@ from fixed_inductor.measure.float64 import Float64Mode
 from fixed_inductor.measure.metrics import median_seconds, peak_bytes
 from fixed_inductor.measure.progress import Progress
 from fixed_inductor.measure.results import Results, named_tensors, to_differentiate, upstream_gradient
+from fixed_inductor.measure.scanning import Scanner
 from fixed_inductor.measure.trial import Trial
 from fixed_inductor.passes.adapters.isolation import Model, compiled_apart, eager_randomness, one_at_a_time
 from fixed_inductor.recorder import Recorder
+from fixed_inductor.report import describe_error
 
 
 def verify(model: Model, /, *args: Any, **kwargs: Any) -> Verification:
@@ -43,18 +45,34 @@ def verify_with(settings: Settings, model: Model, args: tuple[Any, ...], kwargs:
             with compiled_apart(model, _ReferenceBackend(settings)) as run:
                 want, reference_raised = _reference(_Pass(run, trial, leaves), float64), None
         except Exception as error:
-            want, reference_raised = None, _describe(error)
+            want, reference_raised = None, describe_error(error)
         for name, variant in variants.items():
             progress.begin(f"compiling with {name}" if variant else "running in eager mode")
             try:
                 with compiled_apart(model, variant) as run:
                     rows.append(_measure(name, _Pass(run, trial, leaves), want, progress))
             except Exception as error:
-                rows.append(Measurement(name, raised=_describe(error)))
+                rows.append(Measurement(name, raised=describe_error(error)))
                 errors.append(error)
-    if len(errors) == len(rows):
-        raise errors[0]
-    return Verification(rows, backend.findings, backend.not_analysed, sorted(float64.unpromoted), reference_raised)
+        if len(errors) == len(rows):
+            raise errors[0]
+        scanner = Scanner(settings)
+        if backend.findings:
+            progress.begin("measuring each finding")
+            # The rows have told of any error. What ran before it has its evidence.
+            with (
+                contextlib.suppress(Exception),
+                compiled_apart(model, scanner) as run,
+                _Pass(run, trial, leaves).prepared() as step,
+            ):
+                step()
+    return Verification(
+        rows,
+        scanner.examiner.with_evidence(backend.findings),
+        backend.not_analysed,
+        sorted(float64.unpromoted),
+        reference_raised,
+    )
 
 
 class _Pass:
@@ -131,8 +149,3 @@ def _now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def _describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -15,6 +15,7 @@ from fixed_inductor.passes.adapters import capture_hooks, guards, precompile
 from fixed_inductor.passes.adapters.capture_hooks import Kept, Listener
 from fixed_inductor.passes.adapters.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.driver import Driver
+from fixed_inductor.passes.regions import skipped_cast
 from fixed_inductor.passes.review import Policy, Review
 from fixed_inductor.patterns.events import BorrowedCast, DeepCopy, Event, SkippedCast, TracedCopy
 from fixed_inductor.patterns.graph.flow import Flow
@@ -22,7 +23,7 @@ from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.value import CannotRepair, Value
 
 # Keys in a node's `meta`. The trace may yet be abandoned, so what it found is collected only from a finished graph.
-_REVIEW, _COPY = "fixed_inductor_review", "fixed_inductor_copy"
+_REVIEW, _COPY, _DTYPE = "fixed_inductor_review", "fixed_inductor_copy", "fixed_inductor_dtype"
 
 _HOOKS = {BorrowedCast: capture_hooks.CAST_HOOKS, DeepCopy: capture_hooks.COPY_HOOKS}
 
@@ -53,7 +54,7 @@ class CaptureStage(Listener):
         return is_skipped
 
     def stands_for_cast(self, node: Node, cast: Node) -> None:
-        node.meta[_REVIEW] = cast.meta.pop(_REVIEW)
+        node.meta[_REVIEW], node.meta[_DTYPE] = cast.meta.pop(_REVIEW), cast.meta["example_value"].dtype
 
     @property
     def watches_copies(self) -> bool:
@@ -106,6 +107,9 @@ def collect(flow: Flow, review: Review) -> tuple[list[TracedCopy], list[SkippedC
             review.matches += earlier.matches
             review.gaps += earlier.gaps
             skipped += [SkippedCast(flow.value(node))] if earlier.changes else []
+            if (dtype := node.meta.pop(_DTYPE, None)) and review.policy.examine:
+                keys = ((x.rule, x.filename, x.lineno) for x in earlier.findings)
+                review.probes += [skipped_cast(key, node, dtype) for key in keys]
         if _COPY in node.meta:
             copies[node.meta.pop(_COPY)].append(flow.value(node))
     return [TracedCopy(clones[0], clones) for clones in copies.values()], skipped

@@ -35,6 +35,10 @@ def _rewrite(flow: Flow, review: Review) -> bool:
     if any([*map(driver.announce, casts), driver.run(flow, graphs.checks(review))]):
         with flow.edit():
             regroup(flow)
+        has_changed, respelling = True, None
+    if review.policy.examine and review.probes:
+        while review.probes:
+            review.probes.pop().plant(flow, review.policy.examine)
         return True
     if respelling is not None:
         flow.revert(respelling)

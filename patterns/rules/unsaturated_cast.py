@@ -53,6 +53,7 @@ class UnsaturatedCast(Rule):
     """
 
     name = "unsaturated-cast"
+    fails_when = "large"
     advice = "clamp to the range of the dtype before the cast"
     pattern = Op(ops.CAST, dtype=_NARROW) | Op(
         (ops.SETITEM, "copy_"), Var(where=lambda target: target.dtype in _NARROW)

@@ -59,6 +59,7 @@ class ZeroAmaxScale(Rule):
     """
 
     name = "zero-amax-scale"
+    fails_when = "small"
     advice = "divide by torch.where(scale == 0, 1, scale), or clamp the maximum from below"
     pattern = Op(ops.DIV, Var("numerator"), _SCALE) | Op(ops.RECIPROCAL, _SCALE) | Op(ops.POW, _SCALE, -1)
 

@@ -63,6 +63,7 @@ class Fp16Overflow(Rule):
     """
 
     name = "fp16-overflow"
+    fails_when = "large"
     advice = "compute it in float32, or apply the scale first"
     pattern = Op(_MAKES_LARGE, dtype=[torch.float16])
 

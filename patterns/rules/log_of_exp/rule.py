@@ -49,6 +49,7 @@ class LogOfExp(Rule):
     """
 
     name = "log-of-exp"
+    fails_when = "small"
     advice = "use F.logsigmoid, F.log_softmax, F.softplus, torch.logsumexp or torch.xlogy"
     pattern = Op(_BASES) | Var("p") * Var("logarithm", may_be_logarithm)
 

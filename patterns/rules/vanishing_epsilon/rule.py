@@ -58,6 +58,7 @@ class VanishingEpsilon(Rule):
     """
 
     name = "vanishing-epsilon"
+    fails_when = "small"
     advice = "compute it in float32, or use an epsilon that the dtype can hold"
     pattern = (
         Op((ops.ADD, ops.SUB, ops.MUL, ops.WHERE, *SELF_GUARDED))

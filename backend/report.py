@@ -66,9 +66,12 @@ def format_diff(finding: Finding) -> list[str]:
     return [f"     {printable(line)}" for line in finding.diff.splitlines()]
 
 
+def sentences(finding: Finding) -> list[str]:
+    return list(filter(None, (finding.problem, format_evidence(finding.evidence), finding.outcome, finding.advice)))
+
+
 def format_finding(finding: Finding, diff: bool = False, *, source: bool = True) -> str:
-    parts = finding.problem, format_evidence(finding.evidence), finding.outcome, finding.advice
-    problem, *notes = map(printable, filter(None, parts))
+    problem, *notes = map(printable, sentences(finding))
     lines = [f"[{finding.rule}] {problem}", *format_excerpt(finding.filename, finding.lineno, source)]
     lines += [f"   = {note}" for note in notes]
     return "\n".join(lines + format_diff(finding) if diff else lines)

@@ -10,7 +10,7 @@ from fixed_inductor.cli.files import locked
 from fixed_inductor.cli.summary import Summary
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.patterns.location import Location, installed_name
-from fixed_inductor.report import counted, format_diff, printable
+from fixed_inductor.report import counted, format_diff, printable, sentences
 
 #: Of each level, GitHub shows this many for one step, and drops the rest without a word.
 _LIMIT = 10
@@ -20,7 +20,7 @@ def annotations(summary: Summary, diff: bool) -> str:
     """Those over the limit are lines of the log. Those that another rank has printed are not printed again."""
     wanted = []
     for finding in summary.findings:
-        message = [finding.problem, finding.outcome, finding.advice] + (format_diff(finding) if diff else [])
+        message = [*sentences(finding), *(format_diff(finding) if diff else [])]
         wanted.append(("warning", *_annotation(finding, finding.rule, message, summary)))
     for gap in summary.outcome.not_analysed:
         level = "notice" if summary.outcome.count else "warning"

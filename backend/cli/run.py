@@ -15,6 +15,8 @@ from fixed_inductor.passes.review import Review
 from fixed_inductor.patterns.location import Location, stacks_of
 from fixed_inductor.recorder import Recorder
 
+_FOR_EAGER_SCRIPTS = "For eager code, try `fixed-inductor scan` or `fixed-inductor diagnose` in place of `run`."
+
 
 class Run(ScriptCommand):
     name = "run"
@@ -31,6 +33,7 @@ class Run(ScriptCommand):
             tally.graphs,
             if_nothing="the script compiled nothing with Inductor in this process, so nothing was checked",
             exit_status=status,
+            conclusion="" if tally.graphs else _FOR_EAGER_SCRIPTS,
             callers=tally.callers,
             module_calls=tally.coverage.calls,
         )

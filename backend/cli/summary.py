@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fixed_inductor.cli.coverage import ModuleCalls
+from fixed_inductor.measure.sanitizer.events import Event
 from fixed_inductor.passes.review import Finding, Gap
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.report import counted, printable
@@ -29,6 +30,10 @@ class Outcome:
     #: Under `--diff`, it goes to stdout in place of each finding's diff. JSON has it as `patch`.
     patch: str | None = None
     module_calls: ModuleCalls | None = None
+    #: The last line of the text.
+    conclusion: str = ""
+    #: Only `diagnose` has them. Its findings are the same events, with the kind as the rule.
+    events: Sequence[Event] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,11 +78,12 @@ class Summary:
     def headline(self) -> str:
         outcome, new = self.outcome, "new " if self.accepted else ""
         units, repaired = counted(outcome.count, outcome.unit), sum(finding.fixed for finding in self.findings)
+        noun, repairs = ("finding", f", {repaired} repaired") if outcome.events is None else ("event", "")
         text = {
-            "findings": f"{counted(len(self.findings), f'{new}finding')} in {units}, {repaired} repaired",
-            "incomplete": f"no {new}findings in the {units} analysed",
-            "accepted": f"no new findings in {units}",
-            "clean": f"clean, no findings in {units}",
+            "findings": f"{counted(len(self.findings), new + noun)} in {units}{repairs}",
+            "incomplete": f"no {new}{noun}s in the {units} analysed",
+            "accepted": f"no new {noun}s in {units}",
+            "clean": f"clean, no {noun}s in {units}",
         }.get(self.verdict, outcome.if_nothing)
         if self.accepted:
             text += f"; {len(self.accepted)} in the baseline"

@@ -22,9 +22,9 @@ def run(tmp_path, monkeypatch, capfd, no_code_generation):
     monkeypatch.setattr(sys, "argv", sys.argv)
     monkeypatch.setattr(sys, "path", sys.path[:])
 
-    def run(source, *flags, name="train.py", arguments=()):
+    def run(source, *flags, name="train.py", arguments=(), command="run"):
         Path(name).write_text(source)
         torch.compiler.reset()
-        return main(["run", *flags, name, *arguments]), *capfd.readouterr()
+        return main([command, *flags, name, *arguments]), *capfd.readouterr()
 
     return run

@@ -138,7 +138,9 @@ def test_the_report_puts_what_shows_first_and_concludes():
 
 def test_verify_has_evidence(no_code_generation):
     result = verify(attend, rows(2.0).requires_grad_(), rows(2.0))
-    assert [(x.fixed, x.evidence.manifest, x.evidence.headroom) for x in result.findings] == [(True, False, 65504 / 256)]
+    assert [(x.fixed, x.evidence.manifest, x.evidence.headroom) for x in result.findings] == [
+        (True, False, 65504 / 256)
+    ]
     assert str(result).endswith("1 finding: 1 with no effect on these results (least headroom 256x).")
 
 

@@ -1,7 +1,7 @@
 """Keeps the ops around each line, without their data, so that the rules can say whether they cover it."""
 
-import operator
 from collections import deque
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only
 
 from fixed_inductor.measure.sanitizer.events import Line, Site
+from fixed_inductor.measure.sanitizer.operators import Role, operator
 from fixed_inductor.passes.adapters.recorded import Recorded
 from fixed_inductor.passes.review import Policy, Review
 from fixed_inductor.passes.stages import forward
@@ -124,14 +125,19 @@ class Tape:
                 if isinstance(x, _Elements):
                     nodes.pop(x, None)
                     if (
-                        made := dialect.add_call(operator.getitem, (node, index), {}, trace)
+                        made := dialect.add_call(getitem, (node, index), {}, trace)
                         if node and is_list
                         else node
                     ):
                         nodes[x] = made
-        unread = [node for node in graph.nodes if node.op != "placeholder" and not node.users]
+        unread = [node for node in graph.nodes if node.op != "placeholder" and not any(map(_reads_data, node.users))]
         graph.output(tuple(node for node in unread if isinstance(dialect.example(node), Tensor)))
         return GraphModule({}, graph), dialect, sites
+
+
+def _reads_data(node: Node) -> bool:
+    """Not so the `ones_like` of a loss, with which a backward pass starts."""
+    return not (isinstance(node.target, OpOverload) and operator(node.target).has(Role.IGNORES_SELF))
 
 
 def _target(func: OpOverload) -> Any:

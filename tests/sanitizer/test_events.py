@@ -182,6 +182,12 @@ def experts_are_ranked_after_rounding(dtype=BF16):
 
 
 @defect
+def ids_pass_through_floats(dtype=HALF):
+    ids = torch.tensor([7, 2049]).to(dtype)  # origin
+    return F.embedding(ids.long(), torch.randn(2050, 2))  # flip
+
+
+@defect
 def rounded_columns_are_compared(dtype=HALF):
     columns = torch.arange(4096, dtype=dtype)
     is_inside = (columns >= 1000) & (columns <= 3000)  # flip

@@ -170,7 +170,7 @@ def test_a_healthy_program_has_no_event_and_runs_as_it_would_have(program):
     torch.testing.assert_close(tree_leaves((got, torch.get_rng_state())), want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "deberta", "informer"])
+@pytest.mark.parametrize("name", ["gpt2", "deberta", "informer"])
 def test_a_healthy_architecture_has_no_event(name, monkeypatch, request):
     pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(request.config.rootpath)

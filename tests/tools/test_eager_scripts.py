@@ -75,7 +75,7 @@ torch.optim.AdamW([weight]).step()
 """
     findings = strict_json(scan(source, "--format", "json")[1])["findings"]
     assert (findings[0]["rule"], findings[0]["evidence"]["manifest"]) == ("vanishing-epsilon", True)
-    assert scan(source, "--check", "--ignore", "vanishing-epsilon")[0] == 0
+    assert "[vanishing-epsilon]" not in scan(source, "--ignore", "vanishing-epsilon")[2]
 
 
 def test_a_scan_that_raises_is_a_gap_and_the_script_goes_on(scan):

@@ -161,7 +161,7 @@ class Judge:
             is_cast = step.op.has(Role.CASTS) and carrier and carrier.deviation.error > TOLERANCE
             if wrong is None or is_nan or (is_cast and step.operands[0].before.is_floating_point()):
                 self.escape(step.operands)
-            step.exact = None
+            cause = None if carrier or is_decision else symptoms.rounded_integers(step)
         elif not is_decision:
             if cause := earlier or symptoms.wrap(step, wrong):
                 _blame(shadow, cause, 0.0)

@@ -211,6 +211,19 @@ def wrap(step: Step, wrong: Tensor) -> Cause | None:
     return Cause("wrap", step.site, step.site, wrong.float().mean().item(), problem)
 
 
+def rounded_integers(step: Step) -> Cause | None:
+    """Whole numbers, such as ids or positions, that were rounded as floats and are cast to an integer dtype."""
+    source = step.operands[0] if step.op.has(Role.CASTS) and step.operands else None
+    if source is None or source.twin is None or not source.before.is_floating_point():
+        return None
+    wrong = source.before.double() != source.twin
+    if not wrong.any() or not torch.equal(source.twin, source.twin.round()):
+        return None
+    example = f"{source.twin[wrong][0]:.0f} becomes {source.before[wrong][0]:.0f}"
+    problem = f"{step.op.name} makes integers of whole numbers that {dtype_name(source.before)} has rounded: {example}."
+    return Cause("flip", step.site, step.inherited_origin, wrong.float().mean().item(), problem)
+
+
 def flipped_comparison(step: Step) -> Cause | None:
     """Many answers differ from float64's, or any does between whole numbers, which are positions or counts."""
     assert step.exact is not None

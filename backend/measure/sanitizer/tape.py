@@ -124,11 +124,7 @@ class Tape:
             for index, x in enumerate(call.result if is_list else [call.result]):
                 if isinstance(x, _Elements):
                     nodes.pop(x, None)
-                    if (
-                        made := dialect.add_call(getitem, (node, index), {}, trace)
-                        if node and is_list
-                        else node
-                    ):
+                    if made := dialect.add_call(getitem, (node, index), {}, trace) if node and is_list else node:
                         nodes[x] = made
         unread = [node for node in graph.nodes if node.op != "placeholder" and not any(map(_reads_data, node.users))]
         graph.output(tuple(node for node in unread if isinstance(dialect.example(node), Tensor)))

@@ -168,6 +168,22 @@ def zero_point_wrap() -> WrongValue:
     return WrongValue(dequantize, [codes, zero_point, scale], dequantize(codes.double(), zero_point.double(), scale))
 
 
+def masked_infinity() -> WrongValue:
+    def divergence(gap: Tensor, is_live: Tensor) -> Tensor:
+        return (gap.exp() - gap - 1) * is_live
+
+    gap, is_live = tensor([1.0, 2.0, 100.0]), tensor([1.0, 1.0, 0.0])
+    return WrongValue(divergence, [gap, is_live], divergence(gap.double(), is_live))
+
+
+def narrow_accumulator() -> WrongValue:
+    def segment_sums(x: Tensor, segments: Tensor) -> Tensor:
+        return x.new_zeros(2).index_add(0, segments, x)
+
+    x, segments = torch.ones(1024, dtype=BF16), torch.arange(1024) % 2
+    return WrongValue(segment_sums, [x, segments], segment_sums(x.double(), segments))
+
+
 CASES: dict[str, Callable[[], WrongValue | WastedMemory]] = {
     "embedding-recast": embedding_recast,
     "premature-downcast": premature_downcast,
@@ -180,6 +196,8 @@ CASES: dict[str, Callable[[], WrongValue | WastedMemory]] = {
     "zero-amax-scale": zero_amax_scale,
     "unsaturated-cast": unsaturated_cast,
     "zero-point-wrap": zero_point_wrap,
+    "masked-infinity": masked_infinity,
+    "narrow-accumulator": narrow_accumulator,
     "quant-state-copy": quant_state_copy,
     "whole-table-dequant": whole_table_dequant,
     "unused-fp8-layout": unused_fp8_layout,

@@ -1,6 +1,6 @@
 """The questions that a rule may ask."""
 
-from fixed_inductor.patterns.analysis import constants, exactness, failures, products, ranges, samples
+from fixed_inductor.patterns.analysis import constants, exactness, exponents, failures, products, ranges, samples
 from fixed_inductor.patterns.analysis.intervals import Range
 from fixed_inductor.patterns.value import Value
 
@@ -24,6 +24,7 @@ class Facts:
     product = staticmethod(products.product)
 
     reaches_a_result = staticmethod(failures.reaches_a_result)
+    failure_in = staticmethod(failures.failure_in)
     is_checked = staticmethod(failures.is_checked)
     is_absorbed = staticmethod(failures.is_absorbed)
     is_handled = staticmethod(failures.is_handled)
@@ -31,6 +32,7 @@ class Facts:
     sample = staticmethod(samples.sample)
     sampled_value = staticmethod(samples.sampled_value)
     sampled_scale = staticmethod(samples.sampled_scale)
+    exponential_range = staticmethod(exponents.exponential_range)
     looks_like_mask = staticmethod(samples.looks_like_mask)
 
 

@@ -237,6 +237,41 @@ def dequantizer(p):
     return p.let(f"{y}.to({scale}.dtype) * {scale}", f"{scale} * {y}", f"{y}.float() / {scale}")
 
 
+@generates("masked-infinity")
+def discarded_elements(p):
+    x, mask = p.floats(any_float(p)), p.mask(p.rows, p.columns)
+    y = p.let(
+        f"{x}.exp()", f"({x} - {x}.flip(0)).exp()", f"{x}.abs().log()", f"{x}.relu().sqrt()", f"{x}.abs().rsqrt()"
+    )
+    y = p.let(y, f"{y} - {x} - 1", f"{y} * {x}", f"{y}.float() / 3", f"{y}.square()")
+    y = p.let(f"{y} * {mask}", f"torch.where({mask}, {y}, {x})", f"{y}.clamp(0.8, 1.2)", f"{y}.tril()")
+    return p.let(y, f"{y}.sum(-1)")
+
+
+@generates("narrow-accumulator")
+def summed_in_a_loop(p):
+    x = p.floats(dtype := p.pick(BF16, FP16), sizes=(1, 0.1))
+    total = p.plain(f"torch.zeros_like({x})", f"{x}.clone()")
+    step = p.pick(
+        "{0} += {1}", "{0} = {1} + {0}", "{0}.sub_({1}, alpha=2)", f"{{0}} = ({{0}}.float() + {{1}}).to({dtype})"
+    )
+    p.do(f"for i in range(20): {step.format(total, f'{x}.roll(i, -1)')}")
+    return p.let(total, f"{total}.float()", f"{total} * 0.5")
+
+
+@generates("narrow-accumulator")
+def summed_by_one_op(p):
+    x, index = p.floats(p.pick(BF16, FP16), 40, p.columns, sizes=(1, 0.1)), p.input(p.integers(0, 2, 40))
+    total = p.plain(f"{x}.new_zeros(2, {x}.shape[1])", f"{x}[:2].clone()")
+    y = p.let(
+        f"{total}.index_add(0, {index}, {x})",
+        f"{total}.scatter_add_(0, {index}[:, None].expand_as({x}), {x})",
+        f"{total}.index_put(({index},), {x}, accumulate=True)",
+        f"{x}.cumsum(0)",
+    )
+    return p.let(y, f"{y}[1:] - {y}[:-1]", f"{y}.float()")
+
+
 @generates("embedding-recast")
 def lookup(p):
     ids = p.input(p.integers(0, p.rows, p.rows, dtype=p.pick(torch.int64, torch.int32)))

@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.narrow_accumulator.rule import NarrowAccumulator as NarrowAccumulator

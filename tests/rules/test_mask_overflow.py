@@ -276,3 +276,17 @@ return %1
 %7: f16[4, 8] = cast(%6)
 return %7""",
     )
+
+
+def left_padded(x, is_padding, future=-math.inf):
+    causal = torch.full((4, 4), future, dtype=x.dtype).triu(1)
+    padding = torch.zeros(4, dtype=x.dtype).masked_fill(is_padding, torch.finfo(FP16).min)
+    return (-x @ x.T + (causal + padding)).softmax(-1)
+
+
+def test_a_minimum_plus_a_low_score():
+    x, is_padding = (2 + torch.randint(3, (4, 8)) / 4).to(FP16), torch.arange(4) < 2
+    eps = torch.finfo(FP16).eps
+    spy = assert_repaired(RULE, left_padded, x, is_padding, exact=left_padded, rtol=eps, atol=eps, codegen=False)
+    assert "a low score" in spy.findings[0].message
+    assert_left_alone(left_padded, x.to(BF16), is_padding)

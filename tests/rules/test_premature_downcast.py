@@ -239,3 +239,56 @@ return %3
 %3: bf16[2, 8] = cast(%2)
 return %3""",
     )
+
+
+def weighted_twice(x):
+    """As in the backward of entmax."""
+    weights = (1 + torch.arange(64) / 64).to(x.dtype)
+    result = x * weights
+    result -= (result.sum(-1) / weights.sum(-1)).unsqueeze(-1) * weights
+    return result
+
+
+LESS_PLAIN_MEANS = {
+    "weighted twice": weighted_twice,
+    "both sides scaled": lambda x: 3 * x - x.mean(-1, keepdim=True) * 3,
+    "one left out": lambda x: x - (x.sum(-1, keepdim=True) - x) / (x.shape[-1] - 1),
+}
+
+
+@cases(LESS_PLAIN_MEANS)
+def test_less_plain_means(program):
+    check(program, codegen=False)
+
+
+def picked(logits):
+    return logits.log_softmax(-1).gather(-1, torch.arange(len(logits))[:, None])[:, 0]
+
+
+BEFORE = torch.full((4,), -4.125)
+RATIOS = {
+    "two policies": lambda x: picked(x[:2]) - picked(x[2:]),
+    "row by row": lambda x: (torch.cat([picked(rows) for rows in x.split(2)]) - BEFORE).exp().log(),
+}
+
+
+@cases(RATIOS)
+def test_log_probabilities(program):
+    check(program, near_three(4, 64).detach(), codegen=False)
+
+
+NO_CENTRING = {
+    "a ratio of one": lambda x: (picked(x) - picked(x).detach()).exp(),
+    "a reward less a log-probability": lambda x: BEFORE - picked(x),
+    "a divergence over all tokens": lambda x: x.log_softmax(-1) - x.flip(0).log_softmax(-1),
+    "two terms with one weight": lambda x: x[0] * 3 - x.tanh().mean(0) * 3,
+}
+
+
+@cases(NO_CENTRING)
+def test_what_centres_nothing(program):
+    assert_left_alone(program, near_three(4, 64))
+
+
+def test_log_probabilities_that_were_stored_rounded():
+    assert_left_alone(lambda x, old: (picked(x) - old).exp(), near_three(4, 64), BEFORE.to(BF16), reported=RULE)

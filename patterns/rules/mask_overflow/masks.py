@@ -10,6 +10,7 @@ from torch import Tensor
 from fixed_inductor.patterns import HALF, Trait, Value, compute, facts, ops, paths, rounded, stored
 
 _MASKING = 1e4  # Anything larger than this is a mask, and not a score.
+_LOW_SCORE = -32  # Scores go this low in real models.
 
 
 class Mask(NamedTuple):
@@ -35,8 +36,34 @@ def mask_in(value: Value) -> Mask:
         return Mask(number if _MASKING < abs(number) < math.inf else 0.0, has_infinity=has_infinity)
     constant, sources = _combined(value)
     constant, masks = min(max(constant, -sys.float_info.max), sys.float_info.max), list(map(mask_in, sources))
-    overflow = next((mask.overflow for mask in masks if mask.overflow), value if overflows(constant, value) else None)
+    is_lost = overflows(constant, value) or is_pushed_over(value, constant)
+    overflow = next((mask.overflow for mask in masks if mask.overflow), value if is_lost else None)
     return Mask(constant, overflow, tuple(sources), any(mask.has_infinity for mask in masks))
+
+
+def is_pushed_over(total: Value, constant: float) -> bool:
+    """Whether fp16 scores are added to a finite minimum, in rows whose other elements a literal -inf hides.
+
+    One low score then loses the row. Where all the masks are finite, every score in the row would have to be low.
+    """
+    if total.computes is not ops.ADD or total.dtype != torch.float16 or not overflows(constant + _LOW_SCORE, total):
+        return False
+    masks = [x for x in total.operands if mask_in(x).constant]
+    has_scores = any(x.has(Trait.CONTRACTS) for x in paths.upstream(total))
+    return (
+        len(masks) == 1 and has_scores and any(map(_has_literal_infinity, total.operands)) and not _is_causal(masks[0])
+    )
+
+
+@stored
+def _has_literal_infinity(value: Value) -> bool:
+    if value.op is ops.INPUT and value.numel > 1:
+        return mask_in(value).has_infinity and bool(facts.sample(_holds_infinity, value))
+    return mask_in(value).has_infinity and (value.is_number or any(map(_has_literal_infinity, mask_in(value).sources)))
+
+
+def _holds_infinity(x: Tensor) -> bool:
+    return bool(x.isneginf().any())
 
 
 def _given(value: Value) -> tuple[float, bool]:

@@ -15,7 +15,7 @@ from fixed_inductor.patterns import (
     ops,
     paths,
 )
-from fixed_inductor.patterns.rules.mask_overflow.masks import mask_in, overflows
+from fixed_inductor.patterns.rules.mask_overflow.masks import is_pushed_over, mask_in, overflows
 from fixed_inductor.patterns.rules.mask_overflow.repair import (
     added_mask,
     can_widen,
@@ -33,7 +33,8 @@ class MaskOverflow(Rule):
     """A finite mask constant, or the sum of two, becomes -inf before a softmax.
 
     The constant is finite so that a fully masked row stays finite. But -1e9 is -inf in fp16, fp32's minimum is -inf
-    in bf16, and so is any minimum that is added to itself or scaled up. The row becomes NaN.
+    in bf16, and so is any minimum that is added to itself or scaled up. The row becomes NaN. In fp16, a score of -16
+    is enough to take the minimum there. That counts where a literal -inf hides the rest of the row.
 
     ```python
     scores = scores + padding_mask + segment_mask  # Each holds finfo(dtype).min.
@@ -66,6 +67,7 @@ class MaskOverflow(Rule):
 
         is_sum = at.has(Trait.ADDS) and not any(overflows(mask_in(x).constant, at) for x in at.operands)
         culprit, dtype = "the sum of two masks" if is_sum else "a finite mask constant", at.dtype or at.operand.dtype
+        culprit = "a finite mask plus a low score" if is_pushed_over(at, mask_in(at).constant) else culprit
         problem = f"{culprit} becomes -inf in {dtype}, so a fully masked row gives NaN"
         floor = "the softmax takes it for the lowest finite score"
         if "shifted" in match:

@@ -41,11 +41,15 @@ class PrematureDowncast(Rule):
     A mean, a sum over a count and a logsumexp all count, whether they are cast or computed in half precision, in a
     forward, a hand-written backward or a Triton kernel. So do fp32 values that are narrowed only to be averaged.
 
+    In a graph, the mean may leave one element out, or be weighted as the data is, as in entmax's backward. Tokens'
+    log-probabilities count too, where another policy's are subtracted from them.
+
     **Repair.** The region stays in fp32, and is rounded once, after the subtraction. Output dtypes do not change.
 
     **Left alone.** A rounded mean that is also returned, stored or added back; hi/lo splits and error feedback; fake
     quantization; a cast before the next layer's norm; a weighted term of a loss. A cast down and straight up again, on
-    fp32 data, is only reported.
+    fp32 data, is only reported. So are log-probabilities that meet stored half-precision ones, which were rounded
+    alike.
     """
 
     name = "premature-downcast"
@@ -60,6 +64,8 @@ class PrematureDowncast(Rule):
         if not difference.is_float or (subtrahend := _subtrahend(difference)) is None:
             return None
         minuend = next((x for x in difference.operands if x is not subtrahend), subtrahend)
+        if verdict := _judge_log_ratio(difference):
+            return verdict
         first = _judge_side(difference, subtrahend, minuend)
         return first if isinstance(first, Defect) else _judge_side(difference, minuend, subtrahend) or first
 
@@ -69,6 +75,8 @@ class PrematureDowncast(Rule):
 
 def _judge_side(difference: Value, side: Value, other: Value) -> Verdict:
     steps = _carried(side)
+    unweighted, weighted = _common_factor(steps[-1], other)
+    steps += [step for x in unweighted for step in _carried(x)]
     region = [value for step in steps for value in statistic(step)]
     narrowed = [value for value in (*region, *steps) if value.dtype in HALF and not paths.is_view(value)]
     if not region or not narrowed:
@@ -79,12 +87,11 @@ def _judge_side(difference: Value, side: Value, other: Value) -> Verdict:
     if side is not _subtrahend(difference) and first.op is not ops.CAST and not _is_taken_over(other, region):
         return LeftAlone("it is the first term of a loss, or of a variance")
 
-    uses = [
-        use for step in steps if step in narrowed for use in paths.readers(step, _carries) if _is_ours(use[1], steps)
-    ]
+    onward = (paths.readers(step, lambda x: _carries(x) or x in steps) for step in steps if step in narrowed)
+    uses = [use for readers in onward for use in readers if _is_ours(use[1], steps)]
     if not all(_subtrahend(reader) and not _is_rounding_error(reader) for reader, _ in uses):
         return LeftAlone("the rounded statistic has another use, so the subtraction must match it")
-    region += [*steps, *(value for reader, path in uses for value in (*path, reader))]
+    region += [*steps, *weighted, *(value for reader, path in uses for value in (*path, reader))]
     if others := [value for step in _carried(other) for value in statistic(step)]:
         region += [*others, *_carried(other)]
 
@@ -93,6 +100,51 @@ def _judge_side(difference: Value, side: Value, other: Value) -> Verdict:
         return Defect(first, problem, "a cast down and straight up again may be fake quantization", [difference])
     repair = Repair("it stays in float32 until after the subtraction", lambda: widen(region))
     return Defect(first, problem, repair, [difference])
+
+
+def _common_factor(side: Value, other: Value) -> tuple[list[Value], list[Value]]:
+    """For `mean * w` beside `x * w`: the mean, and the steps from `x * w` to `other`."""
+    steps = _carried(other)
+    if side.op is not ops.MUL or steps[-1].op is not ops.MUL:
+        return [], []
+    for mean, weight in (side.operands, side.operands[::-1]):
+        region = [value for step in _carried(mean) for value in statistic(step)]
+        for data, factor in (steps[-1].operands, steps[-1].operands[::-1]):
+            is_its_own = _is_taken_over(data, region) or _is_taken_over(steps[-1], region)
+            if is_its_own and paths.same_elements(weight, factor):
+                return [mean], steps
+    return [], []
+
+
+def _judge_log_ratio(difference: Value) -> Verdict:
+    """In bf16, the log-probability of an ordinary token is rounded by more than a step of training changes it."""
+    sides = [_token_log_probabilities(x) for x in difference.operands]
+    region = [step for side in sides for step in side]
+    narrowed = [step for step in region if step.dtype in HALF and not step.is_inserted]
+    if not narrowed or _is_rounding_error(difference):
+        return None
+    others = [x for x, side in zip(difference.operands, sides, strict=True) if not side]
+    is_ratio = any(reader.op is ops.EXP for reader, _ in paths.readers(difference, _carries))
+    if others and not (is_ratio and others[0].numel == difference.numel > 1):
+        return LeftAlone("the other side is not known to hold log-probabilities")
+    first = min(narrowed)
+    problem = f"log-probabilities are rounded to {first.dtype} before they are subtracted"
+    if any(step.dtype in HALF for other in others for step in _carried(other)):
+        return Defect(first, problem, "the others are stored in half precision, and rounded alike", [difference])
+    repair = Repair("they stay in float32 until after the subtraction", lambda: widen([*region, difference]))
+    return Defect(first, problem, repair, [difference])
+
+
+def _token_log_probabilities(value: Value) -> list[Value]:
+    """The steps from each `log_softmax` that `value` holds picked elements of."""
+    steps = _carried(value) if _holds_log_probabilities(value) else []
+    return steps if any(step.op is ops.GATHER for step in steps) else []
+
+
+@stored
+def _holds_log_probabilities(value: Value) -> bool:
+    cargo = _cargo(value)
+    return all(map(_holds_log_probabilities, cargo)) if cargo else value.op is ops.LOG_SOFTMAX
 
 
 def _judge_average(narrowing: Value) -> Verdict:
@@ -115,7 +167,7 @@ def _carries(value: Value) -> bool:
 
 
 def _cargo(value: Value) -> list[Value]:
-    """The operands that `value` only paths.rearranges, retypes, negates or masks."""
+    """The operands that `value` only rearranges, retypes, negates or masks."""
     if paths.rearranges(value) or value.op in (ops.NEG, ops.NAN_TO_NUM):
         return [value.operand]
     if value.has(Trait.JOINS):

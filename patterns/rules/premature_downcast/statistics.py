@@ -15,6 +15,7 @@ from fixed_inductor.patterns import (
 _COUNT = Var("count")
 _TOTAL = Op((ops.SUM, ops.CUMSUM, ops.MATMUL), name="total")
 _TOTAL_OVER_COUNT = _TOTAL / _COUNT | _TOTAL * (1 / _COUNT)
+_OTHERS_OVER_COUNT = (Op(ops.SUM, Var("x"), name="total") - Var("x")) / _COUNT
 _WEIGHTS = Var("mask") / _COUNT
 _LOG_OF_SUM = Op(ops.LOG, Op(ops.SUM, Op(ops.EXP)))
 _LOG_SUM_EXP = _LOG_OF_SUM | _LOG_OF_SUM + Op(ops.AMAX)
@@ -38,7 +39,7 @@ def _sum_over_count(value: Value) -> list[Value]:
         steps = next((steps for steps in map(paths.trail, value.operands) if steps[0].op is ops.SUM), [])
         is_mean = steps and steps[0].is_float and math.isclose(factor * facts.reduced_count(steps[0]), 1, rel_tol=1e-3)
         return [value, *steps, *_products(steps[0])] if is_mean else []
-    match = _TOTAL_OVER_COUNT.match(value)
+    match = _TOTAL_OVER_COUNT.match(value) or _OTHERS_OVER_COUNT.match(value)
     if match is None or not match["total"].is_float:
         return []
     if not _is_count(match["count"], match["total"]):

@@ -50,7 +50,7 @@ def regroup(flow: Flow) -> None:
         with flow.graph.inserting_after(stores[-1]):
             joined = flow.graph.call_function(torch._foreach_copy_, (targets, sources))
         flow.add(joined, by_repair=False)
-        flow.dialect.annotate(joined, None, like=stores[-1])
+        flow.dialect.annotate(joined, map_arg(targets, flow.dialect.example), like=stores[-1])
         for store in stores:
             flow.discard(store)
     if groups:
@@ -101,7 +101,7 @@ def _item(call: Node, index: int) -> tuple[Any, ...]:
 def _single_call(flow: Flow, call: Node, index: int) -> Node:
     method, args, kwargs = _method(call), list(_item(call, index)), dict(call.kwargs)
     if op_of(pure_spelling(method)) in (ops.ADDCMUL, ops.ADDCDIV) and len(args) == 4:
-        args, kwargs = args[:3], {"value": args[3]}
+        args, kwargs = args[:-1], {"value": args[-1]}
     with flow.graph.inserting_before(call):
         node = flow.graph.call_method(method, tuple(args), kwargs)
     flow.add(node, by_repair=False)

@@ -7,6 +7,7 @@ from fixed_inductor.lowering.gradients import with_gradient
 from fixed_inductor.patterns import (
     BYTES,
     FP8,
+    HALF,
     Defect,
     Facts,
     Failure,
@@ -25,19 +26,24 @@ from fixed_inductor.patterns import (
     limits,
     ops,
     paths,
+    rounded,
     set_operand,
     stored,
     widen,
 )
 
 _NARROW = (*FP8, *BYTES)
+_WORDS = (torch.int16, torch.uint16)
+_TARGETS = (*_NARROW, *_WORDS)
+#: A scale below this leaves so much room in 16 bits that the dtype was chosen to be wide enough.
+_FULL_SCALE = 2**12
 
 
 class UnsaturatedCast(Rule):
-    """A scaled value is cast to FP8, int8 or uint8 with no clamp.
+    """A scaled value is cast to FP8, or to an integer of 8 or 16 bits, with no clamp.
 
     A value beyond the range becomes NaN or infinity in FP8, and wraps around in an integer: a pixel of 1.03 turns
-    almost black. Static scales and image output both meet such values.
+    almost black, and a loud audio sample clicks. Static scales, image output and PCM all meet such values.
 
     ```python
     codes = (x / static_scale).to(torch.float8_e5m2)
@@ -48,22 +54,25 @@ class UnsaturatedCast(Rule):
 
     **Left alone.** A value that a clamp or its own range already bounds; a scale taken from the data's own maximum,
     unless it is plainly too small, as `amax / 128` is for int8; a result that is tested for overflow, masked and
-    shifted as bits, or used as an angle. A cast from a wider integer wraps by definition, and is only reported unless a
-    zero point was added to a rounded value. So is a cast whose offset is added afterwards, in 8 bits.
+    shifted as bits, or used as an angle; 16 bits under a scale below 4096, or on the way to a clamp or to 8 bits. A
+    cast from a wider integer wraps by definition, and is only reported unless a zero point was added to a rounded
+    value. So is a cast whose offset is added afterwards, in the narrow dtype.
     """
 
     name = "unsaturated-cast"
     fails_when = "large"
     advice = "clamp to the range of the dtype before the cast"
-    pattern = Op(ops.CAST, dtype=_NARROW) | Op(
-        (ops.SETITEM, "copy_"), Var(where=lambda target: target.dtype in _NARROW)
+    pattern = Op(ops.CAST, dtype=_TARGETS) | Op(
+        (ops.SETITEM, "copy_"), Var(where=lambda target: target.dtype in _TARGETS)
     )
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         conversion = match.root
         source, dtype = conversion.data[-1], conversion.dtype or conversion.operand.dtype
-        if dtype is None or source.dtype in _NARROW or (scaling := _scaling(source)) is None:
+        if dtype is None or source.dtype in (*_NARROW, dtype) or (scaling := _scaling(source)) is None:
             return None
+        if dtype in _WORDS and (not _is_full_scale(source, scaling) or _is_intermediate(conversion)):
+            return LeftAlone("16 bits are there to give room, as for coordinates or before a clamp")
         if _fits(facts.sampled_range(source), dtype) or _is_bounded(source, scaling, dtype):
             return LeftAlone("the value is in range already")
         if facts.is_handled(conversion, Failure.NON_FINITE if dtype.is_floating_point else Failure.WRAP):
@@ -82,9 +91,28 @@ def _doubt(conversion: Value, source: Value) -> str | None:
         return "a cast between integers wraps by definition, which may be meant"
     has_offset = paths.origin(source, _keeps_size).op in (ops.ADD, ops.SUB)
     sums = (x for x, _ in paths.readers(conversion) if x.computes in (ops.ADD, ops.SUB))
-    if not has_offset and any(x.dtype in BYTES for x in sums):
-        return "an offset is added in 8 bits afterwards, which may undo the wrap"
+    if not has_offset and any(x.dtype in (*BYTES, conversion.dtype) for x in sums):
+        return "an offset is added in the narrow dtype afterwards, which may undo the wrap"
     return None
+
+
+def _is_full_scale(source: Value, scaling: Value) -> bool:
+    """Whether data of size 1 would fill much of 16 bits, or is rounded to codes by scales of its own."""
+    product = facts.product(scaling)
+    is_quantizer = any(x.op is ops.ROUND and x.spelling == "round" for x in paths.trail(source, _keeps_size))
+    has_scales = any(x.numel > 1 and x.input is not None for x in product.denominator)
+    return abs(_gain(scaling)) >= _FULL_SCALE or (is_quantizer and has_scales)
+
+
+def _is_intermediate(conversion: Value) -> bool:
+    uses = paths.readers(conversion, lambda x: x.dtype in _WORDS and (x.has(Trait.MOVES) or x.op in (ops.ADD, ops.SUB)))
+    return any(reader.op is ops.CLAMP or reader.dtype in BYTES for reader, _ in uses)
+
+
+def _gain(scaling: Value) -> float:
+    """The product of the constants and the scalars among its factors."""
+    product = facts.product(scaling)
+    return product.coefficient * math.prod((facts.sampled_value(x) or 1) ** n for x, n in product.powers.items())
 
 
 def _saturate(conversion: Value, scaling: Value, dtype: torch.dtype) -> None:
@@ -96,6 +124,7 @@ def _saturate(conversion: Value, scaling: Value, dtype: torch.dtype) -> None:
         source = paths.origin(conversion.operands[index], lambda x: x.op is ops.CAST and x.is_inserted)
 
     def saturated(x: Tensor) -> Tensor:
+        x = x.float() if dtype in _WORDS and x.dtype in HALF else x  # Half precision cannot hold the limits.
         limited = torch.where(x.isinf(), x, x.clamp(low, high)) if keeps_infinities else x.clamp(low, high)
         return with_gradient(limited, x) if keeps_infinities and conversion.data[-1].requires_grad else limited
 
@@ -154,13 +183,15 @@ def _fits(reach: Range, dtype: torch.dtype) -> bool:
 def _is_bounded(source: Value, scaling: Value, dtype: torch.dtype) -> bool:
     """Whether the program has kept the value in range by means that intervals do not show."""
     last, product = paths.origin(source, _keeps_size), facts.product(scaling)
-    if last.op is ops.CLAMP and not dtype.is_floating_point and facts.range(last).high - facts.range(last).low < 256:
-        return True  # One 8-bit type is stored in the other.
+    width = facts.range(last).high - facts.range(last).low
+    if last.op is ops.CLAMP and not dtype.is_floating_point and width < 256**dtype.itemsize:
+        is_rounded_up = dtype in _WORDS and last.dtype in HALF  # In half precision, a limit of 32767 is 32768.
+        return not is_rounded_up  # A signed type is stored in the unsigned one, or the other way round.
     if any(map(_has_unknown_limit, product.powers)):
         return True
 
-    scalars = {x: number for x in product.powers if (number := facts.sampled_value(x))}
-    gain = product.coefficient * math.prod(number ** product.powers[x] for x, number in scalars.items())
+    scalars, gain = {x for x in product.powers if facts.sampled_value(x)}, _gain(scaling)
+    gain = rounded(gain, scaling.dtype) if dtype in _WORDS else gain
     data, divisors = ([x for x in part if x not in scalars] for part in (product.numerator, product.denominator))
     extreme = _own_extreme(source)
     if last is scaling and len(data) == 1 == product.powers[data[0]]:

@@ -35,21 +35,22 @@ _TURNS = (1, 2 * math.pi, 180, 360)
 
 
 class ZeroPointWrap(Rule):
-    """An 8-bit zero point is subtracted in 8 bits, and the difference is then scaled.
+    """A subtraction is done in 8 bits, and the difference is then scaled or squared.
 
-    In uint8, `3 - 8` is 251, so every code below the zero point dequantizes to a large positive number.
+    In uint8, `3 - 8` is 251, so every code below the zero point dequantizes to a large positive number. The squared or
+    absolute error between two uint8 images, as in PSNR, is wrong in the same way.
 
     ```python
     return (codes - zero_point).float() * scale
     ```
 
-    **Repair.** The subtraction is done in 32 bits.
+    **Repair.** The subtraction is done in 32 bits, and so is its square. What is handed on in 8 bits stays as it was.
 
     **Left alone.** Modular arithmetic and bit unpacking, where the difference is masked, shifted, compared, read as
     the other 8-bit type or used as an angle; offset binary, such as `q - 128` in int8; unsigned codes that are
     cast to int8; operands that the program also compares; a difference that cannot wrap, such as `x - x.min()`; one
-    that is never scaled. Under a constant scale, these are only reported: two full-size tensors, a constant that is not
-    the middle of a range, and a scale that maps the bytes to one turn, as for hues.
+    that is neither scaled nor squared. Under a constant scale, these are only reported: two full-size tensors, a
+    constant that is not the middle of a range, and a scale that maps the bytes to one turn, as for hues.
     """
 
     name = "zero-point-wrap"
@@ -63,9 +64,9 @@ class ZeroPointWrap(Rule):
     def judge(self, match: Match, facts: Facts) -> Verdict:
         difference, codes = match.root, match["codes"]
         zero = match["zero"] if "zero" in match else difference.read(-match["minus zero"].example)
-        uses = paths.readers(difference, _moves_bytes)
-        exits = [(reader, steps) for reader, steps in uses if reader.dtype not in BYTES and _scalings(reader)]
-        if not (scalings := [scaling for reader, _ in exits for scaling in _scalings(reader)]):
+        uses = paths.readers(difference, _stays_in_bytes)
+        exits = [(reader, steps) for reader, steps in uses if _signed_uses(reader, steps)]
+        if not (scalings := [use for reader, steps in exits for use in _signed_uses(reader, steps)]):
             return None
         if not _may_wrap(codes, zero, difference.dtype):
             return LeftAlone("the difference cannot wrap")
@@ -81,11 +82,15 @@ class ZeroPointWrap(Rule):
             for reader, steps in exits:
                 new = exact
                 for old, step in pairwise([*steps, reader]):
-                    new = repeat(step, {index: new for index, x in enumerate(step.operands) if x is old})
+                    alike = (i for i, x in enumerate(step.operands) if paths.same_elements(x, old, exactly=True))
+                    new = repeat(step, dict.fromkeys(alike, new))
                 substitute(reader, new)
 
-        problem = f"a zero point is subtracted in {difference.dtype}, which wraps around"
-        doubt = _doubt(difference, zero, scalings)
+        if any(map(_drops_sign, scalings)):
+            problem, doubt = f"a difference wraps around in {difference.dtype} before its size is taken", None
+        else:
+            problem = f"a zero point is subtracted in {difference.dtype}, which wraps around"
+            doubt = _doubt(difference, zero, scalings)
         return Defect(difference, problem, doubt or Repair("it is subtracted in 32 bits", repair), scalings)
 
 
@@ -140,8 +145,15 @@ def _is_constant(value: Value) -> bool:
     return value.is_number or facts.literal(value) is not None
 
 
-def _moves_bytes(value: Value) -> bool:
-    return value.dtype in BYTES and (paths.rearranges(value) or value.has(Trait.JOINS))
+def _stays_in_bytes(value: Value) -> bool:
+    return value.dtype in BYTES and (paths.rearranges(value) or value.has(Trait.JOINS) or _drops_sign(value))
+
+
+def _drops_sign(value: Value) -> bool:
+    """A square, a magnitude or a norm, which nobody takes of a number that is meant to be unsigned."""
+    if value.op is ops.MUL:
+        return paths.same_elements(*value.operands)
+    return facts.literal(value.operands[1]) == 2 if value.op is ops.POW else value.op in (ops.ABS, ops.NORM)
 
 
 def _keeps_numbers(value: Value) -> bool:
@@ -156,7 +168,15 @@ def _keeps_numbers(value: Value) -> bool:
     return keeps and value.dtype not in (*BYTES, torch.bool)
 
 
-def _scalings(reader: Value) -> list[Value]:
-    """The floating-point products and quotients that `reader` is, or leads to."""
-    ends = [end for end, _ in paths.readers(reader, _keeps_numbers)] if _keeps_numbers(reader) else [reader]
-    return [end for end in ends if end.has(Trait.SCALES | Trait.CONTRACTS) and end.is_float]
+def _signed_uses(reader: Value, steps: list[Value]) -> list[Value]:
+    """What shows that the difference is a signed number where it leaves 8 bits: a square, or a floating-point scale."""
+    if reader.dtype in (*BYTES, torch.bool) or reader.is_result:
+        return []
+    if squares := list(filter(_drops_sign, steps)):
+        return squares if reader.op in (ops.CAST, ops.SUM, ops.MEAN) or reader.has(Trait.SCALES) else []
+
+    def passes(step: Value) -> bool:
+        return _keeps_numbers(step) and not _drops_sign(step)
+
+    ends = [end for end, _ in paths.readers(reader, passes)] if passes(reader) else [reader]
+    return [end for end in ends if _drops_sign(end) or (end.has(Trait.SCALES | Trait.CONTRACTS) and end.is_float)]

@@ -75,6 +75,9 @@ STATISTICS = {
     "masked": lambda x, y: (x.square() * (y > 600)).sum(1).div((y > 600).sum(1)).sqrt(),
     "logarithm": lambda x, y: x.square().mean(1).log(),
     "sum over a size": lambda x, y: x.sum() / x.numel(),
+    "1-norm over a size": lambda x, y: x.norm(1) / x.numel(),
+    "sum times one over": lambda x, y: x.sum() * (1 / y.amax()),
+    "sum times a negative power": lambda x, y: x.sum() * y.amax() ** -1,
     "share of a sum": lambda x, y: x / x.sum(),
     "running mean": lambda x, y: x.flatten().cumsum(0) / torch.arange(1, 257),
     "in place": in_place,
@@ -101,6 +104,26 @@ MATMULS = {
 @cases(MATMULS)
 def test_matmuls(program):
     check(program, large(2, 4, 64, around=30), large(2, 4, 64, around=30), codegen=False)
+
+
+def linear_attention(normalise):
+    def attend(q, k, v):
+        share = 1 / (torch.einsum("qc,c->q", q, k.sum(0)) + 1e-3)
+        return normalise(q, torch.einsum("tc,te->ce", k, v), share)
+
+    return attend
+
+
+NORMALISERS = {
+    "in one einsum": lambda q, memory, share: torch.einsum("qc,ce,q->qe", q, memory, share),
+    "afterwards": lambda q, memory, share: (q @ memory) * share[:, None],
+}
+
+
+@cases(NORMALISERS, "normalise")
+def test_a_numerator_that_is_multiplied_by_an_inverse(normalise):
+    q, k, v = large(4, 32, around=8), large(256, 32, around=1), large(256, 8, around=1)
+    check(linear_attention(normalise), q.detach(), k.detach(), v, codegen=normalise is NORMALISERS["in one einsum"])
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -131,6 +154,9 @@ LOOKALIKES = {
     "mask": lambda x: (x > 600).half().sum(1) / 64,
     "cosines": lambda x: (unit := x / x.norm(dim=1, keepdim=True)) @ unit.T / 8,
     "layer": lambda x: LAYER(x) / 8,
+    "an inverse that comes first": lambda x: torch.einsum("i,ij,kj->ik", 1 / x.amax(1), x, x),
+    "a layer times an inverse": lambda x: torch.einsum("ij,kj,i->ik", x, LAYER[0].weight, 1 / x.amax(1)),
+    "2-norm": lambda x: x / x.norm(dim=1, keepdim=True),
     "builtin norm": lambda x: x / x.std(1, keepdim=True),
 }
 

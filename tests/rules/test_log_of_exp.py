@@ -56,6 +56,9 @@ SPELLINGS = {
     "sigmoid as a ratio": lambda x: torch.log((e := x.exp()) / (e + 1)),
     "softplus": lambda x: torch.log(1 + x.exp()),
     "log1p": lambda x: torch.log1p(torch.exp(-x)),
+    "another constant": lambda x: torch.log(x.exp() + 2),
+    "a power of e": lambda x: torch.log1p(math.e**x),
+    "powers of ten": lambda x: (10 ** (x / 2)).sum(1).log10(),
     "clamped too loosely": lambda x: torch.log(1 + x.clamp(max=200).exp()),
     "softmax": lambda x: F.softmax(x, dim=0).log(),
     "softmin": lambda x: F.softmin(x, 1).log(),
@@ -92,6 +95,76 @@ COMPLEMENTS = {
 @cases(COMPLEMENTS)
 def test_complements(program):
     check(program, LOGITS, exact=lambda x: F.logsigmoid(-x), codegen=False)
+
+
+def log_rest(x):
+    return torch.where(x > -1, (-x.expm1()).log(), torch.log1p(-x.clamp(max=-1).exp()))
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-5)])
+def test_the_odds_of_a_confident_answer(dtype, rtol):
+    x = -torch.logspace(-12, 1.5, 32).to(dtype).requires_grad_()
+    mended = {"mended": lambda x: (-x.expm1()).log()}
+    check(lambda x: torch.log1p(-x.exp()), x, exact=log_rest, rtol=rtol, atol=0, **mended)
+
+
+RESTS = {
+    "difference": lambda x: (1 - x.exp()).log(),
+    "sum": lambda x: torch.log(-torch.exp(x) + 1),
+    "views and a cast": lambda x: (1.0 - x.exp().t().double()).t().log().float(),
+}
+
+
+@cases(RESTS)
+def test_one_minus_an_exponential(program):
+    check(program, -torch.logspace(-9, 1, 8).view(2, 4).requires_grad_(), exact=log_rest, codegen=False)
+
+
+REFERENCE = torch.linspace(-1, 1, 5).log_softmax(0).expand(2, 5)
+
+
+def divergence(log_p, log_q):
+    return log_p.exp() * (log_p - log_q)
+
+
+def test_a_cold_target_of_kl_div():
+    def program(x):
+        return F.kl_div(REFERENCE, x.softmax(1), reduction="batchmean")
+
+    def mended(x):
+        return F.kl_div(REFERENCE, x.log_softmax(1), reduction="batchmean", log_target=True)
+
+    check(program, LOGITS, exact=lambda x: divergence(x.log_softmax(1), REFERENCE).sum() / 2, mended=mended)
+
+
+@pytest.mark.parametrize("log_target", [False, True])
+def test_kl_div_of_masked_logits(log_target):
+    def program(x, fill=-math.inf):
+        log_p, log_q = ((x / heat).masked_fill(~MASK, fill).log_softmax(1) for heat in (50, 100))
+        return F.kl_div(log_q, (log_p if log_target else log_p.exp()).detach(), reduction="none", log_target=log_target)
+
+    check(program, LOGITS, exact=lambda x: program(x, -1e4), codegen=False)
+
+
+def test_kl_div_where_both_distributions_are_zero():
+    def program(p):
+        return F.kl_div((p * p).log(), p, reduction="sum")
+
+    check(program, PROBABILITIES, exact=lambda p: program(torch.where(p == 0, 1, p)), codegen=False)
+
+
+DOT_PRODUCTS = {
+    "dot": lambda p, log: torch.dot(row := p[0], log(row)),
+    "einsum": lambda p, log: torch.einsum("ij, ij -> i", log(p), p),
+}
+
+
+@cases(DOT_PRODUCTS)
+def test_entropies_as_dot_products(program):
+    def exact(p):
+        return program(p, lambda x: torch.where(x == 0, 1, x).log())
+
+    check(lambda p: program(p, torch.log), PROBABILITIES, exact=exact, codegen=False)
 
 
 ENTROPIES = {
@@ -153,6 +226,13 @@ LOOKALIKES = {
     "entropy with an epsilon": lambda x: (p := x.abs() + 1e-9) * p.log(),
     "screened entropy": lambda x: torch.where(x > 0, x * x.log(), 0),
     "entropy filled afterwards": filled_afterwards,
+    "stable rest": lambda x: torch.where(x < -0.7, torch.log1p(-x.exp()), (-x.expm1()).log()),
+    "rest of a bounded exponent": lambda x: torch.log1p(-x.clamp(max=-1e-3).exp()),
+    "rest with an epsilon": lambda x: (1 - x.exp() + 1e-6).log(),
+    "ratio of two negative rests": lambda x: ((1 - (x / 9).exp()) / (1 - (x / 8).exp())).log(),
+    "a fixed target": lambda x: F.kl_div(REFERENCE, x.softmax(1), reduction="sum"),
+    "every pair of rows": lambda x: torch.einsum("ik,jk->ij", p := x.abs(), p.log()),
+    "outer product": lambda x: torch.outer(p := x[0].abs(), p.log()),
     "x times exp(x)": lambda x: x * x.exp(),
     "softmaxes along two dimensions": lambda x: x.softmax(1) * x.log_softmax(0),
 }
@@ -161,6 +241,19 @@ LOOKALIKES = {
 @cases(LOOKALIKES)
 def test_lookalikes(program):
     assert_left_alone(program, LOGITS.detach())
+
+
+TARGETS = {
+    "smoothed": lambda x: x.softmax(1) * 0.9 + 0.02,
+    "clamped": lambda x: x.softmax(1).clamp(min=1e-8),
+    "filled": lambda x: (p := x.softmax(1)).masked_fill(p == 0, 1),
+    "detached": lambda x: x.softmax(1).detach(),
+}
+
+
+@cases(TARGETS, "target")
+def test_targets_that_are_safe(target):
+    assert_left_alone(lambda x: F.kl_div(x.log_softmax(1), target(x.flip(1)), reduction="sum"), LOGITS)
 
 
 def test_snapshot():

@@ -60,6 +60,34 @@ def test_image_output():
     assert_repaired(RULE, defective, torch.randn(3, 8, 8), exact=exact, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_audio_output(dtype):
+    wave = torch.tensor([0.25, -0.5, 1, -1, 1.25, -1.5], dtype=dtype).repeat(8)
+    assert_repaired(
+        RULE,
+        lambda x: (x * 32768).to(torch.int16),
+        wave,
+        exact=lambda x: (x * 32768).clamp(-32768, 32767),
+        mended=lambda x: (x.float() * 32768).clamp(-32768, 32767).short(),
+        rtol=0,
+    )
+
+
+WORDS = {
+    "a peak of exactly 1": (lambda x: x.clamp(-1, 1) * 2**15, torch.int16, torch.float32),
+    "a limit that half precision rounds up": (lambda x: x.clamp(-1, 1) * 32767, torch.int16, torch.bfloat16),
+    "a clamp that it rounds up": (lambda x: (x * 32767).clamp(-32767, 32767), torch.int16, torch.bfloat16),
+    "a 16-bit image": (lambda x: (x * 65535).round(), torch.uint16, torch.float32),
+}
+
+
+@pytest.mark.parametrize(("scaled", "target", "dtype"), WORDS.values(), ids=WORDS)
+def test_sixteen_bits(scaled, target, dtype):
+    x = torch.tensor([0.25, -0.5, 1, 1.25], dtype=dtype)
+    exact = {"exact": lambda x: scaled(x).clamp(*ends(target)), "rtol": 0, "atol": 1}
+    assert_repaired(RULE, lambda x: scaled(x).to(target), x, codegen=False, **exact)
+
+
 def test_what_is_not_finite_stays_so_and_gradients_pass():
     x = torch.tensor([1.0, 1e6, -torch.inf, torch.nan], requires_grad=True)
     values, gradient = evaluate(lambda x: (x * 2).to(E5M2).float(), [x], Spy())
@@ -215,6 +243,12 @@ CORRECT = {
     "min-max": min_max,
     "min-max image": lambda x: ((x - x.min()) / (x.max() - x.min()) * 255).byte(),
     "heat map": lambda x: (255 * (y := x.relu()) / y.max()).byte(),
+    "clipped audio": lambda x: (x.clamp(-1, 1) * 32767).short(),
+    "normalised audio": lambda x: (x / amax(x) * 32767).short(),
+    "unsigned samples in int16": lambda x: (x * 65535).clamp(0, 65535).short(),
+    "coordinates": lambda x: (x * 640).round().short(),
+    "int16 before a clamp": lambda x: ((x * 5000).round().short() + 3).clamp(-128, 127).char(),
+    "a phase accumulator": lambda x: ((x * 65536).short() * (torch.pi / 32768)).sin(),
     "overflow probe": lambda x: (x * 1e5).to(E5M2).float().isinf().any(),
     "round trip probe": lambda x: (y := (x * 100).round()).char() != y,
     "bits": lambda x: (x * 100).char() & 15,

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from harness import cases
 
 from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
@@ -118,7 +119,45 @@ def test_other_readers_keep_the_wrapped_bytes():
     assert_repaired(RULE, lambda q, z, s: ((d := q - z) * s, d), *quantized(), exact=exact, rtol=1e-6, codegen=False)
 
 
+def images():
+    return torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8).unbind()
+
+
+def test_psnr():
+    def psnr(a, b):
+        return 10 * torch.log10(255**2 / ((a - b).pow(2).sum() / a.numel()))
+
+    assert_repaired(RULE, psnr, *images(), exact=lambda a, b: psnr(a.long(), b.long()), rtol=1e-5)
+
+
+ERRORS = {
+    "squared, then cast": lambda a, b: ((a - b) ** 2).float().mean(),
+    "cast, then squared": lambda a, b: (a - b).float().square().mean(),
+    "times itself": lambda a, b: ((d := a - b) * d).flatten(1).sum(1),
+    "written twice": lambda a, b: ((a - b) * (a - b)).sum(),
+    "through an integer": lambda a, b: ((d := (a - b).int()) * d).sum(),
+    "a mean with a dtype": lambda a, b: (a - b).square().mean(dtype=torch.float32),
+    "scaled": lambda a, b: (a - b).square() / 255**2,
+    "absolute": lambda a, b: (a - b).abs().sum(),
+    "norm": lambda a, b: (a - b).float().norm(),
+    "neighbours": lambda a, b: (a[..., 1:] - a[..., :-1]).abs().float().mean(),
+}
+
+
+@cases(ERRORS)
+def test_errors_between_images(program):
+    assert_repaired(RULE, program, *images(), exact=lambda a, b: program(a.long(), b.long()), rtol=1e-5, codegen=False)
+
+
 CORRECT = {
+    "a square as a hash": lambda q, zero, s: (q - zero).square().sum() % 256,
+    "a square in bytes": lambda q, zero, s: (q - zero).square(),
+    "a squared distance": lambda q, zero, s: (torch.maximum(q, zero) - torch.minimum(q, zero)).float().square(),
+    "a distance on a circle": lambda q, zero, s: torch.minimum(q - zero, zero - q).float().square(),
+    "a square of the signed byte": lambda q, zero, s: (q - zero).to(torch.int8).float().square(),
+    "the size of the signed byte": lambda q, zero, s: (q - zero).view(torch.int8).abs().sum(),
+    "changed pixels": lambda q, zero, s: ((q - zero).abs() > 0).sum(),
+    "a ramp that is squared": lambda q, zero, s: (255 - q).float().square(),
     "never scaled": lambda q, zero, s: (q - zero).float() + s,
     "masked": lambda q, zero, s: ((q - zero) & 15) * s,
     "modulo": lambda q, zero, s: (q - zero).int() % 16 * s,

@@ -34,7 +34,8 @@ from fixed_inductor.patterns.rules.fp16_overflow.fusion import fuse
 from fixed_inductor.patterns.rules.fp16_overflow.scores import Scores, within_range
 
 _LARGEST = torch.finfo(torch.float16).max
-_MAKES_LARGE = (ops.POW, ops.MUL, ops.VAR, ops.MSE_LOSS, ops.SUM, ops.CUMSUM, ops.MATMUL, ops.BADDBMM, ops.CAST)
+_SQUARES, _SUMS = (ops.POW, ops.MUL, ops.VAR, ops.MSE_LOSS), (ops.SUM, ops.CUMSUM, ops.NORM)
+_MAKES_LARGE = (*_SQUARES, *_SUMS, ops.MATMUL, ops.BADDBMM, ops.CAST)
 
 #: Each op that brings the value back down, with the trail that leads to it.
 Uses = list[tuple[Value, list[Value]]]
@@ -51,7 +52,8 @@ class Fp16Overflow(Rule):
     return x / (variance + 1e-5).sqrt()
     ```
 
-    A variance counts as a square, and so does an fp32 square or sum that is cast to fp16 too early.
+    A variance counts as a square, a 1-norm as a sum, and so does an fp32 square or sum that is cast to fp16 too early.
+    The division may be a product with an inverse, even inside an `einsum`, as in linear attention.
 
     **Repair.** Attention becomes one `scaled_dot_product_attention`, which accumulates in fp32 and never stores the
     scores; a row that -inf hides whole then gives 0. Any other matmul stays in fp16, and is scaled before it is
@@ -68,6 +70,8 @@ class Fp16Overflow(Rule):
     pattern = Op(_MAKES_LARGE, dtype=[torch.float16])
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
+        if inverse := _inverse_applied_last(match.root):
+            return _judge_normalised_product(match.root, inverse)
         # Attention is judged at its end, once the rules for its masks have had their turn.
         if (attention := Attention.ending_in(match.root)) is None:
             verdict = _judge(match.root)
@@ -103,6 +107,23 @@ def _judge(value: Value) -> Verdict:
     return Defect(value, problem, _repair(value, uses, scores), reliefs)
 
 
+def _inverse_applied_last(product: Value) -> list[Value]:
+    """The trail from an inverse to an `einsum` that applies it after it has multiplied two other operands."""
+    trails = (paths.trail(x) for x in product.operands[2:]) if product.spelling == "einsum" else ()
+    return next((steps for steps in trails if _is_inverse(steps[0])), [])
+
+
+def _judge_normalised_product(product: Value, inverse: list[Value]) -> Verdict:
+    if _is_layer(product.operands[:2]):
+        return None
+    if facts.is_checked(product, Failure.INFINITY):
+        return LeftAlone("the program tests the result for infinity")
+    problem = "a float16 matmul can overflow before it is multiplied by an inverse"
+    return Defect(
+        product, problem, Repair("it is computed in float32", lambda: widen([*inverse, product])), inverse[:1]
+    )
+
+
 def _repair(value: Value, uses: Uses, scores: Scores | None) -> Repair:
     """A matmul in fp32 would be many times as slow, and would save wider factors for backward."""
     product, early = Contraction.of(value), "it is scaled before it is rounded"
@@ -129,17 +150,21 @@ def _kind(value: Value) -> str | None:
         return None if source.op is ops.CAST or source.has(Trait.CONTRACTS) else _kind(source)
     if value.op in (ops.MATMUL, ops.BADDBMM):
         operands = operands[1:] if value.op is ops.BADDBMM else operands
-        is_layer = len(operands) > 2 or any(x.input and x.input.is_state for x in map(paths.origin, operands))
-        return None if is_layer or any(map(_holds_weights, operands)) else "matmul"
+        return None if len(operands) > 2 or _is_layer(operands) else "matmul"
     if value.op is ops.POW:
         exponent = facts.sampled_value(operands[1]) or 0
         is_reduced = all(user.op in (ops.SUM, ops.MEAN) for user in value.users)
         return "square" if exponent == 2 else "power" if exponent > 2 and is_reduced else None
     if value.op is ops.MUL:
         return "square" if paths.same_elements(operands[0], operands[1]) else None
-    if value.op in (ops.SUM, ops.CUMSUM):
-        return "sum"
+    if value.op in _SUMS:
+        return "sum" if value.op is not ops.NORM or value.option("p") == 1 else None
     return "square" if value.op in (ops.VAR, ops.MSE_LOSS) else None
+
+
+def _is_layer(factors: list[Value]) -> bool:
+    has_state = any(x.input and x.input.is_state for x in map(paths.origin, factors))
+    return has_state or any(map(_holds_weights, factors))
 
 
 def _holds_weights(operand: Value) -> bool:
@@ -166,8 +191,16 @@ def _is_root(value: Value) -> bool:
     )
 
 
+def _is_inverse(value: Value) -> bool:
+    """Of a tensor, or of its root."""
+    if value.op is ops.POW:
+        return (facts.sampled_value(value.operands[1]) or 0) < 0
+    is_quotient = value.op is ops.DIV and facts.literal(value.operand) == 1 and facts.sampled_value(value) is None
+    return is_quotient or value.op in (ops.RSQRT, ops.RECIPROCAL)
+
+
 def _reduces_magnitude(value: Value) -> bool:
-    if value.op is ops.MUL and any(paths.origin(x).op in (ops.RSQRT, ops.RECIPROCAL) for x in value.operands):
+    if value.op is ops.MUL and any(_is_inverse(paths.origin(x)) for x in value.operands):
         return True
     is_ratio = value.op is ops.DIV and facts.sampled_scale(value) is None
     return is_ratio or value.has(Trait.AVERAGES) or _shrinks(value) or _is_root(value)
@@ -210,6 +243,9 @@ def _region(value: Value, uses: Uses) -> list[Value]:
     large = [
         steps for steps in terms if steps[0].op is ops.EXP or (steps[0].op is ops.MUL and len(steps[0].users) == 1)
     ]
+    # So is the gradient of an inverse that it is multiplied by.
+    factors = (paths.trail(x) for reader, _ in uses if reader.op is ops.MUL for x in reader.operands)
+    large += [steps for steps in factors if _is_inverse(steps[0]) and steps[0].requires_grad]
     return region + [step for steps in large for step in steps]
 
 

@@ -29,11 +29,28 @@ def may_be_logarithm(term: Value) -> bool:
     return source.has(Trait.LOGARITHM) or source.op in (ops.LOG_SOFTMAX, ops.LOG_SIGMOID, ops.SUB, ops.INPUT)
 
 
+def pairs_elements(product: Value) -> bool:
+    """Whether each element of one factor meets only the element at its own place in the other."""
+    if product.op is ops.MUL:
+        return True
+    if len(product.operands) != 2 or product.operand.shape != product.operands[1].shape:
+        return False
+    if product.spelling == "einsum":
+        return len(set(str(product.option("equation")).replace(" ", "").partition("->")[0].split(","))) == 1
+    is_inner = len(product.operand.shape) == 1 and product.spelling in ("dot", "inner", "matmul")
+    return is_inner or product.spelling == "vecdot"
+
+
+def is_positive(p: Value) -> bool:
+    """Whether it has an epsilon, or is known to be above 0."""
+    return facts.range(p).low > 0 or (p.op is ops.ADD and any(0 < (facts.literal(x) or 0) < 1 for x in p.operands))
+
+
 def judge_entropy(product: Value, factor: Value, term: Value) -> Verdict:
     p = _unscaled(factor)[0]
     if not p.is_float or not (steps := _from_logarithm(term, p)):
         return None
-    if facts.range(p).low > 0 or (p.op is ops.ADD and any(0 < (facts.literal(x) or 0) < 1 for x in p.operands)):
+    if is_positive(p):
         return LeftAlone("p has an epsilon, or is known to be positive")
     is_masked = any(reader.op is ops.WHERE for reader, _ in paths.readers(product, _rescales))
     if is_masked or facts.is_handled(product, Failure.NAN):
@@ -92,23 +109,23 @@ def _zero_at_zero(product: Value, p: Value, steps: list[Value]) -> None:
     index = product.operands.index(term)
     if log.has(Trait.LOGARITHM):  # A copy of the logarithm that never sees 0, where its gradient would be 0 / 0.
         own = next(x for x in _ratio(log.operand) if paths.same_elements(p, x))
-        term = _guarded(log, own, log)
+        term = guarded(log, own, log)
         for before, step in pairwise(steps):
             # So would that of the other logarithm in a divergence, where both distributions are 0.
             others = {
-                i: _guarded(x, own, step)
+                i: guarded(x, own, step)
                 for i, x in enumerate(step.operands)
-                if x is not before and _is_tracked_logarithm(x, step)
+                if x is not before and is_tracked_logarithm(x, step)
             }
             term = repeat(step, others | {step.operands.index(before): term})
     set_operand(product, index, insert(product, lambda p, y: torch.where(p == 0, 0.0, y), p, term))
 
 
-def _is_tracked_logarithm(value: Value, reader: Value) -> bool:
+def is_tracked_logarithm(value: Value, reader: Value) -> bool:
     return value.has(Trait.LOGARITHM) and value.requires_grad and value.grad_scope == reader.grad_scope
 
 
-def _guarded(log: Value, p: Value, at: Value) -> Value:
+def guarded(log: Value, p: Value, at: Value) -> Value:
     """Inserts a copy of the logarithm that is taken of 1 where `p` is 0."""
     safe = [
         x if x.is_number else insert(at, lambda p, x: torch.where(p == 0, 1.0, x), p, x) for x in _ratio(log.operand)

@@ -29,13 +29,18 @@ from fixed_inductor.patterns import (
 _SIGMOID = Op(ops.SIGMOID, Var("x"), name="inner")
 _NEGATED, _COMPLEMENT = -_SIGMOID, 1 - _SIGMOID
 _SPELLED_OUT_COMPLEMENT = 1 - 1 / (1 + Op(ops.EXP, Var("x"), name="inner"))
+_EXP = Op(ops.EXP, Var("x"), name="inner")
+_NEGATED_EXP, _REST = -_EXP, 1 - _EXP
 
 
 class Form:
     """The kinds of term that are no op."""
 
     CONSTANT, SIZE, MASK, COMPLEMENT = "constant", "size of a tensor", "mask", "1 - sigmoid"
-    DETACHED = "detached"
+    DETACHED, REST, POWER = "detached", "1 - exp", "a power"
+
+
+EXPONENTIALS = (ops.EXP, ops.EXP2, Form.POWER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +68,9 @@ def argument_of(log: Value) -> Term | None:
     """What a `log` or `log1p` is taken of, if that is made of exponentials alone."""
     if not log.is_float:
         return None
+    # `1 - exp(x)` may be negative, so it is no term of anything else.
+    if match := (_NEGATED_EXP if log.op is ops.LOG1P else _REST).match(log.operands[-1]):
+        return _complement(match, Form.REST) if match["x"].is_float else None
     if log.op is not ops.LOG1P:
         return _term(log.operands[-1])
     if match := _NEGATED.match(log.operand):
@@ -82,6 +90,8 @@ def _term(value: Value) -> Term | None:
         return None if value.requires_grad else Term(value, Form.MASK, argument=value)
     if value.op in _LEAVES:
         return Term(value, value.op, argument=value.operand)
+    if value.op is ops.POW and value.is_float and 1 < (facts.literal(value.operand) or 0) < math.inf:
+        return Term(value, Form.POWER, argument=value.operands[1]) if value.operands[1].shape == value.shape else None
     if value.op in (ops.SUB, ops.ADD) and (match := _COMPLEMENT.match(value)):
         return _complement(match, Form.COMPLEMENT)
     if value.op in (ops.SUB, ops.ADD) and (match := _SPELLED_OUT_COMPLEMENT.match(value)):
@@ -105,10 +115,11 @@ def _complement(match: Match, form: str) -> Term:
 
 
 def _is_epsilon(part: Term, whole: Value) -> bool:
-    allowed = {ops.ADD: 1, ops.WHERE: 0}
-    return whole.op in allowed and (
-        part.form == Form.SIZE or facts.literal(part.value) not in (None, allowed[whole.op])
-    )
+    if whole.op not in (ops.ADD, ops.WHERE):
+        return False
+    if (number := facts.literal(part.value)) is None:
+        return part.form == Form.SIZE
+    return not 1 <= number < math.inf if whole.op is ops.ADD else number != 0
 
 
 def logarithm(whole: Term, log: Value) -> Value:
@@ -189,7 +200,8 @@ def _log_mean(mean: Value, x: Tensor) -> Tensor:
 def _log_add(total: Value, a: Tensor | float, b: Tensor | float) -> Tensor:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         (x,) = (x for x in (a, b) if isinstance(x, Tensor))
-        return -F.logsigmoid(-x)  # The constant is 1.
+        constant = b if x is a else a
+        return constant - F.logsigmoid(constant - x) if constant else -F.logsigmoid(-x)
     is_empty = (a == -math.inf) & (b == -math.inf)
     return torch.logaddexp(torch.where(is_empty, 0.0, a), b).masked_fill(is_empty, -math.inf)
 
@@ -198,6 +210,13 @@ def _log_running_sum(total: Value, x: Tensor) -> Tensor:
     lowest = torch.finfo(x.dtype).min
     result = x.masked_fill(x == -math.inf, lowest).logcumsumexp(total.option("dim"))
     return result.masked_fill(result == lowest, -math.inf)
+
+
+def _log_rest(exponential: Value, x: Tensor) -> Tensor:
+    """`log(1 - exp(x))`. Near 0 it goes through `tanh`, since torch 2.11 compiles `expm1` for CPUs as `exp(x) - 1`."""
+    is_near = x > -1
+    half = (torch.where(is_near, x, -1.0) / -2).tanh()
+    return torch.where(is_near, (2 * half).log() - half.log1p(), (-torch.where(is_near, -1.0, x).exp()).log1p())
 
 
 def _softmax_dim(softmax: Value) -> int:
@@ -209,6 +228,8 @@ def _softmax_dim(softmax: Value) -> int:
 _LEAVES: dict[str, Callable[[Value, Tensor], Tensor]] = {
     ops.EXP: lambda value, x: x,
     ops.EXP2: lambda value, x: x * math.log(2),
+    Form.POWER: lambda value, x: x * math.log(facts.literal(value.operand) or 1),
+    Form.REST: _log_rest,
     ops.SIGMOID: lambda value, x: F.logsigmoid(x),
     Form.COMPLEMENT: lambda value, x: F.logsigmoid(-x),
     ops.SOFTMAX: lambda value, x: x.log_softmax(_softmax_dim(value)),

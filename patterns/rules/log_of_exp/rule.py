@@ -20,20 +20,23 @@ from fixed_inductor.patterns import (
     paths,
     replace,
 )
-from fixed_inductor.patterns.rules.log_of_exp.entropy import judge_entropy, may_be_logarithm
-from fixed_inductor.patterns.rules.log_of_exp.log_domain import Form, Term, argument_of, logarithm
+from fixed_inductor.patterns.rules.log_of_exp.divergence import judge_divergence
+from fixed_inductor.patterns.rules.log_of_exp.entropy import judge_entropy, may_be_logarithm, pairs_elements
+from fixed_inductor.patterns.rules.log_of_exp.log_domain import EXPONENTIALS, Form, Term, argument_of, logarithm
 
 #: What the natural logarithm is divided by.
 _BASES = {ops.LOG: 1.0, ops.LOG1P: 1.0, ops.XLOGY: 1.0, ops.LOG2: math.log(2), ops.LOG10: math.log(10)}
 _PROBABILITIES = (ops.SIGMOID, Form.COMPLEMENT, ops.SOFTMAX, ops.SOFTMIN)
 _SUMS = (ops.ADD, ops.SUM, ops.MEAN, ops.CUMSUM)
+_P, _LOGARITHM = Var("p"), Var("logarithm", may_be_logarithm)
 
 
 class LogOfExp(Rule):
     """A logarithm is taken of a sigmoid, softmax or exponential that may have become 0 or infinity.
 
     `log(sigmoid(-120))` is -inf in fp32, with a NaN gradient. Reward and preference losses meet such margins.
-    `p * log(p)` is NaN where `p` is 0, as for a masked logit.
+    `log1p(-exp(x))` is -inf for a log-probability just below 0, as in ORPO. `p * log(p)` is NaN where `p` is 0, as for
+    a masked logit, and so is the gradient that `F.kl_div` gives such a target.
 
     ```python
     loss = -torch.log(torch.sigmoid(chosen - rejected))
@@ -41,21 +44,25 @@ class LogOfExp(Rule):
 
     Sums, products and ratios of these count too, such as `log(1 + exp(x))` and `log(exp(x) / exp(x).sum())`.
 
-    **Repair.** `logsigmoid`, `log_softmax`, softplus or `logsumexp` takes its place, with that function's gradient. A
-    sum whose terms are all masked has the gradient 0. `p * log(p)` is 0 where `p` is 0.
+    **Repair.** `logsigmoid`, `log_softmax`, softplus, `logsumexp` or `log(-expm1(x))` takes its place, with that
+    function's gradient. A sum whose terms are all masked has the gradient 0. `p * log(p)` is 0 where `p` is 0.
 
     **Left alone.** An added epsilon; a clamp or a `where` that guards the logarithm, before or after; an exponent that
-    is known to be safe, such as `-abs(x)` or `x - x.max()`; a result that is tested for infinity.
+    is known to be safe, such as `-abs(x)` or `x - x.max()`; a result that is tested for infinity; `F.kl_div` with a
+    target that needs no gradient, unless logits are masked with -inf.
     """
 
     name = "log-of-exp"
-    fails_when = "small"
-    advice = "use F.logsigmoid, F.log_softmax, F.softplus, torch.logsumexp or torch.xlogy"
-    pattern = Op(_BASES) | Var("p") * Var("logarithm", may_be_logarithm)
+    advice = "use F.logsigmoid, F.log_softmax, F.softplus, torch.logsumexp, torch.expm1 or torch.xlogy"
+    pattern = (
+        Op(_BASES) | _P * _LOGARITHM | Op(ops.MATMUL, _P, _LOGARITHM) | Op(ops.MATMUL, _LOGARITHM, _P) | Op(ops.KL_DIV)
+    )
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         if "p" in match:
-            return judge_entropy(match.root, match["p"], match["logarithm"])
+            return judge_entropy(match.root, match["p"], match["logarithm"]) if pairs_elements(match.root) else None
+        if match.root.op is ops.KL_DIV:
+            return judge_divergence(match.root)
         log = match.root
         if (argument := argument_of(log)) is None or not any(map(_has_stable_form, terms := argument.in_order())):
             return None
@@ -67,7 +74,9 @@ class LogOfExp(Rule):
             return LeftAlone("the program handles the infinite result")
 
         leaves = [term for term in terms if term.argument is not None and term.form != Form.MASK]
-        problem = f"a logarithm is taken of {leaves[0].form}(x), which leaves the dtype's range for large inputs"
+        form = leaves[0].form
+        fate = "is 0 for an x just below 0" if form == Form.REST else "leaves the dtype's range for large inputs"
+        problem = f"a logarithm is taken of {form}(x), which {fate}"
         repair = Repair("the stable form takes its place", lambda: _stabilise(log, argument))
         return Defect(log, problem, repair, [leaf.value for leaf in leaves])
 
@@ -88,7 +97,7 @@ def _failure(log: Value) -> Failure:
 def _has_stable_form(term: Term) -> bool:
     """A bare `log(exp(x))` has none: it is how a positive parameter, such as a Gaussian's scale, is written."""
     is_probability = term.form is ops.EXP and paths.origin(term.value.operand).op in (ops.LOG_SOFTMAX, ops.LOG_SIGMOID)
-    return is_probability or term.form in (*_PROBABILITIES, *_SUMS)
+    return is_probability or term.form in (*_PROBABILITIES, *_SUMS, Form.REST)
 
 
 def _is_shifted(term: Term) -> bool:
@@ -97,7 +106,7 @@ def _is_shifted(term: Term) -> bool:
     def rescales(step: Value) -> bool:
         return paths.is_transparent(step) or step.op in (ops.DIV, ops.MUL)
 
-    exponent = paths.origin(term.value.operand, rescales)
+    exponent = paths.origin(term.argument or term.value.operand, rescales)
     if exponent.op not in (ops.SUB, ops.NEG):
         return exponent.op is ops.LOG_SOFTMAX
     shift = paths.upstream(exponent.operands[-1], lambda step: rescales(step) or step.op is ops.WHERE)
@@ -105,7 +114,7 @@ def _is_shifted(term: Term) -> bool:
 
 
 def _can_overflow(term: Term, info: torch.finfo) -> bool:
-    is_exponential = term.form in (ops.EXP, ops.EXP2)
+    is_exponential = term.form in EXPONENTIALS
     return is_exponential and facts.sampled_range(term.value).high > info.max and not _is_shifted(term)
 
 
@@ -121,7 +130,7 @@ def _can_vanish(terms: list[Term], info: torch.finfo) -> bool:
         ):
             large.add(term)
 
-        if term.form == Form.COMPLEMENT:
+        if term.form in (Form.COMPLEMENT, Form.REST):
             vanishes = 1 - facts.sampled_range(term.value).high < info.eps
         elif not term.parts:
             is_exponential = term.argument is not None and term.form != Form.MASK

@@ -28,7 +28,7 @@ class WrongValue:
     right: Tensor
 
     def run(self) -> tuple[list[str], list[Finding]]:
-        backend = FixedInductor(opt_in=["narrow-positions"])
+        backend = FixedInductor(opt_in=["narrow-positions", "rounded-ranking"])
         variants = self.program, torch.compile(self.program), torch.compile(self.program, backend=backend)
         return [*(self._judge(variant(*self.inputs)) for variant in variants), numbers(self.right)], backend.findings
 
@@ -184,6 +184,48 @@ def narrow_accumulator() -> WrongValue:
     return WrongValue(segment_sums, [x, segments], segment_sums(x.double(), segments))
 
 
+def unshifted_softmax() -> WrongValue:
+    def weights(scores: Tensor) -> Tensor:
+        return scores.exp() / scores.exp().sum()
+
+    scores = tensor([100.0, 99.0, 98.0])
+    return WrongValue(weights, [scores], weights(scores.double()))
+
+
+def narrow_integers() -> WrongValue:
+    def pixels_within(spans: Tensor) -> Tensor:
+        columns = torch.arange(4096, dtype=spans.dtype)
+        return ((columns >= spans[:, :1]) & (columns <= spans[:, 1:])).sum(-1)
+
+    spans = tensor([[1024, 1040], [3072, 3088]], dtype=BF16)
+    return WrongValue(pixels_within, [spans], pixels_within(spans.double()))
+
+
+def cancelled_squares() -> WrongValue:
+    def variance(x: Tensor) -> Tensor:
+        return x.square().mean(-1) - x.mean(-1).square()
+
+    x = tensor([[10000.0, 10001.0, 10002.0, 10003.0]])
+    return WrongValue(variance, [x], variance(x.double()))
+
+
+def scale_mismatch() -> WrongValue:
+    def round_trip(x: Tensor) -> Tensor:
+        scale = x.abs().max().clamp(min=1e-6) / 448
+        return (x / scale).to(FP8).float() * scale.log2().ceil().exp2()
+
+    x = tensor([0.5, 1.0, 2.0])
+    return WrongValue(round_trip, [x], x)
+
+
+def rounded_ranking() -> WrongValue:
+    def route(logits: Tensor) -> Tensor:
+        return logits.softmax(-1).to(BF16).topk(2).indices
+
+    logits = tensor([0.0, 4e-4, 1e-4, 2e-4, 5e-4, 3e-4])
+    return WrongValue(route, [logits], logits.topk(2).indices)
+
+
 CASES: dict[str, Callable[[], WrongValue | WastedMemory]] = {
     "embedding-recast": embedding_recast,
     "premature-downcast": premature_downcast,
@@ -198,6 +240,11 @@ CASES: dict[str, Callable[[], WrongValue | WastedMemory]] = {
     "zero-point-wrap": zero_point_wrap,
     "masked-infinity": masked_infinity,
     "narrow-accumulator": narrow_accumulator,
+    "unshifted-softmax": unshifted_softmax,
+    "narrow-integers": narrow_integers,
+    "cancelled-squares": cancelled_squares,
+    "scale-mismatch": scale_mismatch,
+    "rounded-ranking": rounded_ranking,
     "quant-state-copy": quant_state_copy,
     "whole-table-dequant": whole_table_dequant,
     "unused-fp8-layout": unused_fp8_layout,

@@ -29,6 +29,7 @@ def log_of_a_probability(p):
     x = p.floats(any_float(p))
     y = p.let(f"{x}.sigmoid()", f"{x}.softmax(-1)", f"{x}.softmax(0)", f"1 / (1 + (-{x}).exp())")
     y = p.let(y, f"1 - {y}", f"{y}.float()", f"{y} * {y}.flip(0)", f"{y}[:, :2]", f"{y}.mean(0)")
+    y = p.let(y, y, f"1 - (-{x}.abs()).exp()")
     return p.let(f"{y}.log()", f"{y}.log2()", f"torch.xlogy(0.5, {y})")
 
 
@@ -55,7 +56,7 @@ def entropy(p):
     x = p.floats(any_float(p))
     y = p.let(f"{x}.softmax(-1)", f"{x}.sigmoid()", f"{x}.abs()")
     log = p.let(f"{y}.log()", f"{y}.log2()", f"({y} / 0.3).log()", f"{x}.log_softmax(-1)")
-    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)")
+    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)", f"F.kl_div({log}, {y}, reduction='none')")
 
 
 @generates("premature-downcast")
@@ -69,11 +70,12 @@ def centring(p):
         f"({x} * {mask}).sum(-1, keepdim=True) / {mask}.sum(-1, keepdim=True)",
         f"{x}.logsumexp(-1, keepdim=True)",
         f"{x}.mean()",
+        f"({x}.sum(-1, keepdim=True) - {x}) / ({x}.shape[-1] - 1)",
     )
     if p.pick(False, False, True):
         p.do(f"{(y := p.plain(f'{x}.clone()'))} -= {mean}")
     else:
-        y = p.let(f"{x} - {mean}", f"-{mean} + {x}", f"torch.add({x}, {mean}, alpha=-1)")
+        y = p.let(f"{x} - {mean}", f"-{mean} + {x}", f"torch.add({x}, {mean}, alpha=-1)", f"3 * {x} - 3 * {mean}")
     return p.let(y, f"{y}.float()", f"{y} * {mask}")
 
 
@@ -270,6 +272,67 @@ def summed_by_one_op(p):
         f"{x}.cumsum(0)",
     )
     return p.let(y, f"{y}[1:] - {y}[:-1]", f"{y}.float()")
+
+
+@generates("unshifted-softmax")
+def share_of_exponentials(p):
+    x, mask = p.floats(any_float(p), sizes=(1, 10, 100)), p.mask(p.rows, p.columns)
+    e = p.let(f"{x}.exp()", f"({x} / 0.07).exp()", f"{x}.float().exp2()")
+    e = p.let(e, f"{e} * {mask}", f"{e}.masked_fill({mask}, 0)")
+    total = p.let(f"{e}.sum(-1, keepdim=True)", f"{e}.sum(1)[:, None]", f"{e}.sum()")
+    total = p.let(total, f"{total} + 1e-3", f"{total}.clamp(min=1e-3)", f"{e}[:, :1] + {total}")
+    share = p.let(e, f"{e}[:, :1]", f"({e} * {x}.sin()).sum(-1, keepdim=True)")
+    return p.let(f"{share} / {total}", f"{share} * {total}.reciprocal()")
+
+
+@generates("narrow-integers")
+def large_whole_numbers(p):
+    dtype, ids = p.pick(BF16, FP16), p.input(p.integers(2100, 5000, p.columns))
+    whole = p.let(f"{ids}.to({dtype})", f"torch.arange({p.columns}).add(3000).to({dtype})")
+    whole = p.let(whole, f"{whole} - {whole}.flip(0)", f"{whole} * 0.5", f"{whole}[:, None] + 1")
+    limit = p.input(p.integers(2100, 5000, 1).to(dtype))
+    return p.let(f"({whole} < {limit}).to({dtype})", f"{whole}.long().float()", f"({whole} >= {ids}).float()")
+
+
+@generates("cancelled-squares")
+def difference_of_moments(p):
+    x = p.let(f"{p.floats(any_float(p))} + {p.pick(0, 30)}")
+    y = p.let(x, x, f"{x}.flip(0)")
+    mean = p.pick("{}.mean(-1, keepdim=True)", "{}.mean()", "{0}.sum(0) / {0}.shape[0]", "F.avg_pool1d({}, 4)")
+    first, second, both = (p.let(mean.format(each)) for each in (x, y, p.let(f"{x} * {y}")))
+    difference = p.let(f"{both} - {first} * {second}", f"-({second} * {first}) + {both}")
+    return p.let(difference, f"{difference}.float()")
+
+
+@generates("cancelled-squares")
+def expanded_distance(p):
+    a = p.floats(any_float(p), sizes=(1, 0.1))
+    b = p.let(f"{a}.flip(0)", a, f"{a} + 1")
+    lengths = p.let(f"{a}.square().sum(-1)[:, None] + ({b} * {b}).sum(-1)")
+    squared = p.let(f"{lengths} - 2 * {a} @ {b}.T", f"torch.addmm({lengths}, {a}, {b}.T, alpha=-2)")
+    return p.let(f"{squared}.sqrt()", f"({squared} + 1e-12) ** 0.5")
+
+
+@generates("scale-mismatch")
+def scale_rounded_afterwards(p):
+    # The program is meant otherwise, so nothing may stand in the way of the repair, and hide it.
+    x = p.plain(f"{p.floats(FP32)}.detach().clone()")
+    top = p.plain(f"{x}.abs().amax(-1, keepdim=True)", f"{x}.abs().max()")
+    scale = p.plain(f"{top}.clamp(min=1e-6) / 127")
+    rounded = p.pick("{}.log2().ceil().exp2()", "2 ** {}.log2().round()").format(scale)
+    quotient = p.pick("{} / ({})", "{} * ({}).reciprocal()")
+    y = p.plain(quotient.format(x, scale), meant=quotient.format(x, rounded))
+    codes = p.plain(f"{y}.round().clamp(-127, 127)", f"{y}.clamp(-127, 127).to({E4M3}).float()")
+    return p.let(f"{codes} * ({rounded})")
+
+
+@generates("rounded-ranking")
+def router(p):
+    z, dtype = p.floats(FP32, sizes=(1, 0.1)), p.pick(BF16, FP16)
+    scores = p.let(f"{z}.softmax(-1)", f"{z}.sigmoid()", z)
+    narrow = p.let(f"{scores}.to({dtype})")
+    ranked = p.plain(f"{narrow}.sort(stable=True)", f"{narrow}.max(-1, keepdim=True)", f"{narrow}.topk(2)")
+    return p.let(f"{ranked}[0] + {scores}.gather(-1, {ranked}[1])")
 
 
 @generates("embedding-recast")

@@ -17,7 +17,9 @@ def exposure(value: Value) -> Failure:
     found = hazard(value)
     for operand in value.data:
         if failure := exposure(operand):
-            found |= facts.failure_in(value, operand, failure) | Failure.WRONG
+            is_masked = value.op is ops.MUL and any(map(is_mask, value.operands))  # An infinity keeps its sign.
+            left = facts.failure_in(value, operand, failure)
+            found |= (left & (failure | Failure.NAN) if is_masked else left) | Failure.WRONG
     return found
 
 

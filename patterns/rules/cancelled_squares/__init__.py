@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.cancelled_squares.rule import CancelledSquares as CancelledSquares

@@ -1,0 +1,186 @@
+import math
+
+import torch
+from torch import Tensor
+
+from fixed_inductor.patterns import (
+    HALF,
+    Defect,
+    Facts,
+    LeftAlone,
+    Match,
+    Op,
+    Repair,
+    Rule,
+    Trait,
+    Value,
+    Verdict,
+    cast,
+    facts,
+    ops,
+    paths,
+    reach,
+    set_operand,
+    stored,
+    widen,
+)
+
+_ORDERS, _EQUALITIES = (ops.LT, ops.LE, ops.GT, ops.GE), (ops.EQ, ops.NE)
+_ARITHMETIC = (ops.ADD, ops.SUB, ops.NEG, ops.ABS, ops.ROUND, ops.CLAMP, ops.MAXIMUM, ops.MINIMUM, ops.REMAINDER)
+_SCALINGS = (ops.MUL, ops.DIV, ops.FLOORDIV)
+
+
+class NarrowIntegers(Rule):
+    """Whole numbers too large for fp16 or bf16 are held in it, and then compared or used as indices.
+
+    bf16 holds every whole number up to 256, and fp16 up to 2048. Beyond that, neighbours become equal: a mask gains or
+    loses columns, and an index points at the wrong row. A cast can do it, and so can a comparison of integers with a
+    half-precision tensor.
+
+    ```python
+    columns = torch.arange(width, dtype=boxes.dtype)
+    return (columns >= boxes[:, :1]) & (columns < boxes[:, 1:])
+    ```
+
+    A range, a count of a mask and an integer input are all such numbers. Their size is judged in the call that is
+    compiled.
+
+    **Repair.** They stay in fp32 until they are compared or made integers again.
+
+    **Left alone.** Numbers that the dtype holds; a comparison with a constant that rounding cannot cross, such as
+    `count > 0`; codes that are scaled, as in dequantizing; scores that hold a positional bias, and are tested for
+    equality. These are only reported: a test for equality with half-precision data, which may have been rounded alike,
+    and numbers too large for fp32 as well.
+    """
+
+    name = "narrow-integers"
+    advice = "keep positions, counts and ids in an integer dtype or in float32"
+    pattern = Op((*_ORDERS, *_EQUALITIES)) | Op(ops.CAST, dtype=(torch.int32, torch.int64))
+
+    def judge(self, match: Match, facts: Facts) -> Verdict:
+        use = match.root
+        if promotion := _promotion(use):
+            return _judge_promotion(use, *promotion)
+        region = list(reach([x for x in use.operands if _is_affected(x)], _wide_operands))
+        if not (rounded := sorted(filter(_is_rounded, region))):
+            return None
+        if use.op in _EQUALITIES and not all(_is_whole(x) for x in use.operands if x in region):
+            return LeftAlone("what is tested for equality is data, such as a score with a bias")
+        if _cannot_cross(use, rounded):
+            return LeftAlone("rounding takes no number across the constant that it is compared with")
+        others = [x for x in use.operands if x not in region and x.dtype in HALF]
+        repair = Repair("they stay in float32", lambda: widen([*region, use]))
+        return _defect(rounded[0], rounded[0].dtype, use, _doubt(use, rounded, others) or repair)
+
+
+def _defect(at: Value, dtype: torch.dtype | None, use: Value, repair: Repair | str) -> Defect:
+    purpose = "made integers" if use.op is ops.CAST else "compared"
+    problem = f"whole numbers above {_last_exact(dtype)} are rounded to {dtype}, and then {purpose}"
+    return Defect(at, problem, repair, [use])
+
+
+def _doubt(use: Value, numbers: list[Value], others: list[Value]) -> str | None:
+    if max(map(_size, numbers)) > _last_exact(torch.float32):
+        return "float32 cannot hold them either"
+    if use.op in _EQUALITIES and not all(map(_is_whole, others)):
+        return "what they are compared with may have been rounded in the same way"
+    return None
+
+
+def _promotion(use: Value) -> tuple[Value, Value] | None:
+    """The integers that a comparison converts to half precision, and the operand whose dtype they take."""
+    for integers, other in (use.operands, use.operands[::-1]) if use.op is not ops.CAST else ():
+        if other.dtype in HALF and not _is_affected(other) and integers.is_integer and not integers.is_number:
+            return (integers, other) if _size(integers) > _last_exact(other.dtype) else None
+    return None
+
+
+def _judge_promotion(use: Value, integers: Value, other: Value) -> Verdict:
+    if facts.range(other).magnitude < _last_exact(other.dtype):
+        return LeftAlone("rounding takes no number across the ones that it is compared with")
+
+    def repair() -> None:
+        set_operand(use, use.operands.index(other), cast(use, other, torch.float32))
+
+    doubt = _doubt(use, [integers], [other])
+    return _defect(use, other.dtype, use, doubt or Repair("they are compared in float32", repair))
+
+
+def _cannot_cross(use: Value, rounded: list[Value]) -> bool:
+    """Rounding keeps order, and so does adding terms of one sign. Other arithmetic on rounded numbers does not."""
+    constant = next((number for x in use.operands if (number := facts.sampled_value(x)) is not None), None)
+    if use.op is ops.CAST or constant is None:
+        return False
+    compared = [step for x in use.operands for step in paths.trail(x, paths.rearranges)]
+    is_direct = all(x in compared for x in rounded)
+    is_scaled = not all(_is_whole(x) for x in use.operands if _is_affected(x))
+    return math.isinf(constant) or is_scaled or (is_direct and abs(constant) < _last_exact(rounded[0].dtype))
+
+
+def _last_exact(dtype: torch.dtype | None) -> int:
+    assert dtype is not None
+    return int(2 / torch.finfo(dtype).eps)
+
+
+@stored
+def _is_affected(value: Value) -> bool:
+    """Whether it holds rounded whole numbers, or coordinates that are computed from them."""
+    return value.is_float and (_is_rounded(value) or any(map(_is_affected, _carried(value))))
+
+
+def _carried(value: Value) -> list[Value]:
+    """The operands whose numbers are still positions or counts in `value`. A product with data holds neither."""
+    if value.op in _SCALINGS:
+        return value.data if all(facts.sampled_value(x) is not None or _is_whole(x) for x in value.data) else []
+    moves = value.has(Trait.MOVES) or value.op in (ops.CAST, ops.GETITEM)
+    return value.data if moves or value.op in _ARITHMETIC or _is_whole(value) else []
+
+
+def _wide_operands(value: Value) -> list[Value]:
+    return [x for x in _carried(value) if _is_affected(x)]
+
+
+@stored
+def _is_rounded(value: Value) -> bool:
+    if value.dtype not in HALF or value.op is ops.INPUT or not _is_whole(value) or facts.literal(value) is not None:
+        return False
+    is_new = not paths.is_view(value) and not value.has(Trait.MOVES | Trait.PICKS) and value.op is not ops.GETITEM
+    return is_new and _size(value) > _last_exact(value.dtype) and not facts.is_exact(value)
+
+
+@stored
+def _is_whole(value: Value) -> bool:
+    """Whether it is made of integers and masks. What `round` gives is whole too, but was never exact."""
+    if (number := facts.literal(value)) is not None:
+        return float(number).is_integer()
+    if value.is_integer or value.dtype == torch.bool or isinstance(value.example, torch.SymInt):
+        return True
+    if value.op is ops.INPUT:
+        return value.numel > 1 and not value.requires_grad and facts.looks_like_mask(value)
+    keeps = value.has(Trait.KEEPS_WHOLE) and not value.has(Trait.CONTRACTS)
+    return keeps and all(map(_is_whole, value.data))
+
+
+@stored
+def _size(value: Value) -> float:
+    """The largest magnitude that whole numbers may have in the call being compiled. It is 0 if that is not known."""
+    if value.op is ops.INPUT and not value.is_number:
+        return 1 if value.is_float or value.dtype == torch.bool else facts.sample(_largest, value) or 0
+    sizes = [_size(x) for x in value.data if x.op is not ops.NUMBER or facts.literal(x) is not None]
+    if value.op in (ops.SUM, ops.CUMSUM):
+        size = sizes[0] * facts.reduced_count(value)
+    elif value.op in (ops.ADD, ops.SUB, ops.MUL):
+        size = math.prod(sizes) if value.op is ops.MUL else sum(sizes) if value.op is ops.ADD else max(sizes)
+    elif value.has(Trait.MOVES) or value.op in (ops.CAST, ops.GETITEM, ops.NEG, ops.ABS, ops.CLAMP):
+        size = max(sizes, default=0)
+    else:
+        is_known = (
+            value.is_number or value.has(Trait.FACTORY | Trait.COMPARES | Trait.MODULAR) or value.op is ops.ONE_HOT
+        )
+        size = math.inf if is_known else 0
+    size = min(size, facts.sampled_range(value).magnitude)
+    return size if size < 2**31 - 1 else 0
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.double().abs().max()) if x.numel() else 0

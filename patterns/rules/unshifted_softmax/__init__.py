@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.unshifted_softmax.rule import UnshiftedSoftmax as UnshiftedSoftmax

@@ -145,7 +145,17 @@ def _is_rounded(value: Value) -> bool:
     if value.dtype not in HALF or value.op is ops.INPUT or not _is_whole(value) or facts.literal(value) is not None:
         return False
     is_new = not paths.is_view(value) and not value.has(Trait.MOVES | Trait.PICKS) and value.op is not ops.GETITEM
-    return is_new and _size(value) > _last_exact(value.dtype) and not facts.is_exact(value)
+    return is_new and _size(value) > _last_exact(value.dtype) and _counts(value) and not facts.is_exact(value)
+
+
+@stored
+def _counts(value: Value) -> bool:
+    """False for flags and constants alone, of which an additive mask is made."""
+    if value.op is ops.INPUT:
+        return not value.is_number and _size(value) > 1
+    return value.op in (ops.ARANGE, ops.SUM, ops.CUMSUM) or (
+        value.dtype != torch.bool and any(map(_counts, value.data))
+    )
 
 
 @stored

@@ -64,6 +64,7 @@ LOOKALIKES = {
     "a bias that is never compared": lambda x, ids, live: (x * ramp(x)).softmax(-1),
     "a product with data": lambda x, ids, live: x * ramp(x) > x,
     "the best biased score": lambda x, ids, live: (x + ramp(x)) == (x + ramp(x)).amax(),
+    "an additive mask": lambda x, ids, live: (1 - live) * -10000 + (ids[0] > 5) * live * -10000 < -5000,
     "dequantized": lambda x, ids, live: ids.to(x.dtype) * 0.01 > 3,
     "rounded data": lambda x, ids, live: x.round().clamp(0, 1023).long(),
     "integers against a mask": lambda x, ids, live: torch.arange(600) > (live > 0).to(x.dtype),

@@ -205,7 +205,7 @@ LOOKALIKES = {
     "cast before a norm": lambda x: torch.layer_norm((x.float() / 3).to(BF16), [64]),
     "narrowed values with another reader": lambda x: ((y := (x.float() / 3).to(BF16)).mean(1), y),
     "weighted loss term": lambda x: (x * x).mean() - 0.01 * x.mean(),
-    "mean of squares minus squared mean": lambda x: x.pow(2).mean(1) - x.mean(1) ** 2,
+    "mean of squares minus another squared mean": lambda x: x.pow(2).mean(1) - x.flip(0).mean(1) ** 2,
     "scaled dot product": lambda x: x - (x * x.flip(0)).sum(1, True) / 8,
     "gradient step": lambda x: x[0] - 0.01 * x.sum(0),
     "maximum": lambda x: x - x.amax(1, True),

@@ -194,7 +194,7 @@ def test_half_input_is_scaled_in_place_and_cached_as_fp8():
         cache[1:] = x
         return cache.float()
 
-    keeps(program, data(3, 8, dtype=F16), data(4, 8, dtype=E5M2))
+    keeps(program, data(3, 8, dtype=F16), data(4, 8, dtype=E5M2), repaired=[CAST])
 
 
 def test_angle_is_stored_in_a_byte_and_read_by_a_sine():

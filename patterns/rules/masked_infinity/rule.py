@@ -117,10 +117,10 @@ def _is_normalised(discard: Value, x: Value) -> bool:
     """Whether masked exponentials are summed to be divided by, or for a logarithm."""
     if discard.op not in (ops.MUL, ops.WHERE) or paths.origin(x, paths.rearranges).op not in (ops.EXP, ops.EXP2):
         return False
-    totals = (ops.SUM, ops.ADD, ops.CLAMP)
+    totals = (ops.SUM, ops.CUMSUM, ops.ADD, ops.CLAMP)
     for reader, steps in paths.readers(discard, lambda step: paths.rearranges(step) or step.op in totals):
         is_divisor = reader.op is ops.DIV and reader.operands[1] is steps[-1]
-        if (is_divisor or reader.has(Trait.LOGARITHM)) and any(step.op is ops.SUM for step in steps):
+        if (is_divisor or reader.has(Trait.LOGARITHM)) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
             return True
     return False
 

@@ -46,6 +46,22 @@ def test_moments(program):
     check(program, far_from_zero(torch.float32).detach(), rtol=1e-5, dynamic=program is MOMENTS["sums"])
 
 
+def test_means_in_float64():
+    def program(x):
+        return (x * x).mean(-1, dtype=torch.float64) - x.mean(-1, dtype=torch.float64) ** 2
+
+    check(program, far_from_zero(torch.float32), rtol=1e-6)
+
+
+def test_a_mean_that_passes_no_gradient():
+    def program(x):
+        with torch.no_grad():
+            mean = x.mean(-1)
+        return x.square().mean(-1) - mean.square()
+
+    assert_left_alone(program, STEPS.clone().requires_grad_(), reported=RULE)
+
+
 def test_a_divisor_that_is_not_the_count():
     x = far_from_zero(torch.bfloat16)
     check(lambda x: x.square().sum(1) / 8.125 - (x.sum(1) / 8.125).square(), x, rtol=torch.finfo(x.dtype).eps)
@@ -104,6 +120,7 @@ def test_a_square_below_zero():
 
 LOOKALIKES = {
     "wider than the data": lambda a, b: variance(a.bfloat16().float()),
+    "pixels": lambda a, b: variance(a.clamp(0, 255).byte().float()),
     "float64": lambda a, b: variance(a.double()),
     "clamped in fp32": lambda a, b: variance(a).clamp(min=0),
     "other data": lambda a, b: a.square().mean(-1) - b.mean(-1).square(),

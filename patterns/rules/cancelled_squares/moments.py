@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.patterns import (
+    BYTES,
+    FP8,
     HALF,
     Defect,
     LeftAlone,
@@ -40,7 +42,7 @@ def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
     narrowest = min((x.dtype for x in region if x.dtype), key=lambda dtype: dtype.itemsize)
     is_window = reduction.op not in (ops.MEAN, ops.SUM)
     if narrowest not in HALF:
-        if narrowest == torch.float64 or all(any(step.dtype in HALF for step in paths.trail(x)) for x in data):
+        if narrowest == torch.float64 or all(map(_was_narrow, data)):
             return LeftAlone("the moments have more bits than the data")
         if is_window or all(x.op in (ops.CLAMP, ops.MAXIMUM) for x, _ in paths.readers(difference)):
             return LeftAlone("in float32, the short formula may be meant")
@@ -49,7 +51,14 @@ def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
     problem = f"a {kind} is computed as a difference of moments, which cancel in {narrowest}"
     if is_window or data[0].shape != data[1].shape:
         return Defect(difference, problem, Repair("the moments are computed in float32", lambda: widen(region)))
+    if any(step.grad_scope != difference.grad_scope for step in region):
+        return Defect(difference, problem, "grad mode changes between the moments and their difference")
     return Defect(difference, problem, Repair("it is taken about the mean", lambda: _centre(difference, second, data)))
+
+
+def _was_narrow(data: Value) -> bool:
+    steps = paths.trail(data, lambda step: paths.is_transparent(step) or step.op is ops.CAST)
+    return any(step.dtype in (*HALF, *FP8, *BYTES) for step in steps)
 
 
 def _trail(value: Value) -> list[Value]:
@@ -88,9 +97,10 @@ def _is_same_data(a: Value, b: Value) -> bool:
 def _centre(difference: Value, average: list[Value], data: tuple[Value, Value]) -> None:
     dims, keepdim = paths.reduced_dims(average[0]), bool(average[0].option("keepdim"))
     is_variance = _is_same_data(*data)
+    least = torch.promote_types(difference.example.dtype, torch.float32)
 
     def covariance(a: Tensor, b: Tensor, count: float | None = None) -> Tensor:
-        a, b = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (a, b))
+        a, b = (x.to(torch.promote_types(x.dtype, least)) for x in (a, b))
         if is_variance:  # With one upcast, the gradients add up in fp32.
             about_mean, b = a.var(dims, correction=0, keepdim=keepdim), a
         else:

@@ -46,15 +46,14 @@ class ScaleMismatch(Rule):
     return codes, torch.exp2(torch.log2(scale).ceil())
     ```
 
-    A scale that is cast to FP8 afterwards counts as rounded.
-
     **Repair.** The data is quantized with the rounded scale. Codes that were divided by their own maximum are
     multiplied by it again.
 
     **Left alone.** A gain that is folded into the scale; scales that are applied after a product of codes; a scale that
     is stored in half precision; codes that also meet the scale that they were made with. These are only reported: a
-    rounding that may push the codes out of range, where nothing clamps them; and a scale that is applied twice, where
-    the graph does not show which time is wrong.
+    rounding that may push the codes out of range, where nothing clamps them; a scale that is cast to FP8
+    afterwards, as double quantization does on purpose; and a scale that is applied twice, where the graph does not show
+    which time is wrong.
     """
 
     name = "scale-mismatch"
@@ -195,6 +194,8 @@ def _rounding(scale: Value, rounded: Value) -> list[Value]:
 
 def _judge_rounded(scaling: _Scaling, rounding: list[Value], is_clamped: bool) -> Verdict:
     at, problem = scaling.value, "data is quantized with a scale that is rounded afterwards"
+    if rounding[-1].dtype in FP8:
+        return Defect(at, problem, "the scales may be quantized afterwards on purpose", [rounding[-1]])
     shrinks_codes = any(step.spelling == ("ceil" if scaling.power < 0 else "floor") for step in rounding[1:])
     if not shrinks_codes and not is_clamped:
         return Defect(at, problem, "the rounded scale may push the codes out of range", [rounding[-1]])

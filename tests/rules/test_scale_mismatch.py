@@ -51,7 +51,6 @@ def test_a_power_of_two():
 ROUNDINGS = {
     "a power": lambda scale: 2 ** scale.log2().floor(),
     "a limited exponent": lambda scale: torch.pow(2.0, scale.log2().ceil().clamp(-127, 127)),
-    "FP8": lambda scale: scale.clamp(2**-9, 448).to(E4M3).to(scale.dtype),
 }
 
 
@@ -104,6 +103,7 @@ def test_lookalikes(program):
 
 REPORTED = {
     "a given scale, twice": lambda x, s: to_int8(x / s) / s,
+    "double quantization": lambda x, s: to_int8(x / s) * to_fp8(s).float(),
     "downwards with no clamp": lambda x, s: (x / s).round() * s.log2().floor().exp2(),
 }
 

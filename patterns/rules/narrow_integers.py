@@ -49,8 +49,9 @@ class NarrowIntegers(Rule):
 
     **Left alone.** Numbers that the dtype holds; a comparison with a constant that rounding cannot cross, such as
     `count > 0`; codes that are scaled, as in dequantizing; scores that hold a positional bias, and are tested for
-    equality. These are only reported: a test for equality with half-precision data, which may have been rounded alike,
-    and numbers too large for fp32 as well.
+    equality; a rounding whose error the program measures. These are only reported: half-precision data, which may have
+    been rounded alike, in a test for equality or in any comparison with an integer input; and numbers too large for
+    fp32 as well.
     """
 
     name = "narrow-integers"
@@ -66,6 +67,8 @@ class NarrowIntegers(Rule):
             return None
         if use.op in _EQUALITIES and not all(_is_whole(x) for x in use.operands if x in region):
             return LeftAlone("what is tested for equality is data, such as a score with a bias")
+        if any(map(_is_measured, rounded)):
+            return LeftAlone("the program measures the error of the rounding")
         if _cannot_cross(use, rounded):
             return LeftAlone("rounding takes no number across the constant that it is compared with")
         others = [x for x in use.operands if x not in region and x.dtype in HALF]
@@ -82,9 +85,25 @@ def _defect(at: Value, dtype: torch.dtype | None, use: Value, repair: Repair | s
 def _doubt(use: Value, numbers: list[Value], others: list[Value]) -> str | None:
     if max(map(_size, numbers)) > _last_exact(torch.float32):
         return "float32 cannot hold them either"
-    if use.op in _EQUALITIES and not all(map(_is_whole, others)):
+    if (use.op in _EQUALITIES or any(map(_is_given, numbers))) and not all(map(_is_whole, others)):
         return "what they are compared with may have been rounded in the same way"
     return None
+
+
+def _is_given(numbers: Value) -> bool:
+    """Whether they are an input, such as timesteps, of which the caller may hold a rounded copy."""
+    return _uncast(numbers, paths.rearranges).op is ops.INPUT
+
+
+def _is_measured(rounded: Value) -> bool:
+    """Whether it is held against the numbers that it was cast from, to test a round trip or to keep the remainder."""
+    readers = (reader for reader, _ in paths.readers(rounded, lambda step: step.op is ops.CAST))
+    pairs = (reader.operands for reader in readers if reader.op in (ops.SUB, *_EQUALITIES))
+    return any(_uncast(a) is _uncast(b) for a, b in pairs)
+
+
+def _uncast(value: Value, through: paths.Through = paths.keeps_elements) -> Value:
+    return paths.origin(value, lambda step: step.op is ops.CAST or through(step))
 
 
 def _promotion(use: Value) -> tuple[Value, Value] | None:
@@ -111,10 +130,16 @@ def _cannot_cross(use: Value, rounded: list[Value]) -> bool:
     constant = next((number for x in use.operands if (number := facts.sampled_value(x)) is not None), None)
     if use.op is ops.CAST or constant is None:
         return False
-    compared = [step for x in use.operands for step in paths.trail(x, paths.rearranges)]
+    through = _keeps_sign if constant == 0 else paths.rearranges
+    compared = list(reach(use.operands, lambda step: step.data if through(step) else ()))
     is_direct = all(x in compared for x in rounded)
     is_scaled = not all(_is_whole(x) for x in use.operands if _is_affected(x))
     return math.isinf(constant) or is_scaled or (is_direct and abs(constant) < _last_exact(rounded[0].dtype))
+
+
+def _keeps_sign(step: Value) -> bool:
+    """Whether the sign of the result follows from the signs of the operands."""
+    return paths.rearranges(step) or step.op in (ops.ABS, ops.NEG, ops.MUL)
 
 
 def _last_exact(dtype: torch.dtype | None) -> int:

@@ -60,6 +60,9 @@ LOOKALIKES = {
     "a wide range": lambda x, ids, live: torch.arange(600.0) < x,
     "a small constant": lambda x, ids, live: ramp(x) < 100,
     "any at all": lambda x, ids, live: live.sum(-1) > 0,
+    "any but the first": lambda x, ids, live: ramp(x) * live > 0,
+    "a round trip": lambda x, ids, live: ids.to(x.dtype).long() == ids,
+    "a remainder": lambda x, ids, live: ids - ids.to(x.dtype).long(),
     "small ids": lambda x, ids, live: (ids % 7).to(x.dtype) < x,
     "a bias that is never compared": lambda x, ids, live: (x * ramp(x)).softmax(-1),
     "a product with data": lambda x, ids, live: x * ramp(x) > x,
@@ -74,6 +77,11 @@ LOOKALIKES = {
 @cases(LOOKALIKES)
 def test_lookalikes(program):
     assert_left_alone(program, LIMITS, IDS, LIVE)
+
+
+@pytest.mark.parametrize("program", [lambda times, t: times >= t, lambda times, t: times >= t.to(times.dtype)])
+def test_a_schedule_that_was_rounded_alike(program):
+    assert_left_alone(program, IDS.to(BF16), IDS[:, None], reported=RULE)
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,7 @@ LOOKALIKES = {
     "a floor that keeps the infinity": lambda x, live: F.relu(x.exp() - 1),
     "an epsilon": lambda x, live: (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * x * live,
     "an epsilon in a logarithm": lambda x, live: (x + 1e-8).log() * live,
+    "an epsilon for the zeros": lambda x, live: (x + (x == 0).float() * 1e-16).sqrt() * (x != 0),
     "two wheres": lambda x, live: torch.where(x > 0, torch.where(x > 0, x, 1).sqrt(), 0),
     "log1p": lambda x, live: x.log1p() * live,
     "a root with no gradient": lambda x, live: x.detach().sqrt() * live,

@@ -90,11 +90,19 @@ def _has_floor(value: Value) -> bool:
     if value.op is ops.WHERE:
         return all(facts.literal(branch) is None for branch in value.data)
     if value.op is ops.ADD:
-        return any(_has_floor(x) or (x.numel == 1 and facts.range(x).high > 0) for x in value.operands)
+        return any(_has_floor(x) or _is_epsilon(x) for x in value.operands)
     if value.op is ops.SUB and facts.literal(value.operand):  # `1 - p`, with `p` clamped.
         return paths.origin(value.operands[1]).op is ops.CLAMP
     data = [x for x in value.operands if _is_data(x)] if value.has(Trait.SCALES) else []
     return bool(data) and all(map(_has_floor, data))
+
+
+def _is_epsilon(term: Value) -> bool:
+    """A number for all elements, or for those that a mask picks, as in `x + (x == 0) * 1e-16`."""
+    if term.numel == 1:
+        return facts.range(term).high > 0
+    factors = facts.product(term)
+    return factors.coefficient > 0 and all(map(is_mask, factors.powers))
 
 
 @stored

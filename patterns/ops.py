@@ -437,6 +437,7 @@ _COUNTING = "gcd lcm isin searchsorted bucketize nonzero count_nonzero bincount 
 for _name in _COUNTING.split():
     _op(_name, T.TAKES_INTEGERS)
 NONZERO = named("nonzero")
+DISTANCES = tuple(map(named, ("cdist", "pdist", "pairwise_distance")))
 
 # Reductions.
 

@@ -301,10 +301,21 @@ def _is_unit(value: Value, dim: int) -> bool:
     source = origin(
         view, lambda step: step.has(Trait.PERMUTES | Trait.KEEPS_ORDER) and step.storage == step.operand.storage
     )
-    along = source.option("dim", 1)
-    if source.op is not ops.NORMALIZE or _order(source) != 2 or not isinstance(along, int):
+    if (along := _unit_dim(source)) is None:
         return False
     return (view.shape[dim], view.strides[dim]) == (source.shape[along], source.strides[along])
+
+
+def _unit_dim(value: Value) -> int | None:
+    """The dimension along which `normalize`, or a division by their own length, has made unit vectors."""
+    if value.op is ops.NORMALIZE:
+        along = value.option("dim", 1)
+        return along if _order(value) == 2 and isinstance(along, int) else None
+    norm = reduction_over(value.operands[1], _only_raises) if value.op is ops.DIV else None
+    if norm is None or norm.op is not ops.NORM or _order(norm) != 2 or not same_elements(norm.operand, value.operand):
+        return None
+    dims = reduced_dims(norm)
+    return dims[0] if len(dims) == 1 and value.shape == value.operand.shape else None
 
 
 def _always(low: float, high: float) -> Callable[[_Call], Range]:
@@ -324,7 +335,7 @@ TRANSFERS: dict[Operator, Callable[[_Call], Range]] = {
     **dict.fromkeys(
         (ops.RAND, ops.RAND_LIKE), lambda call: Range(0, 1 - torch.finfo(call.value.example.dtype).eps / 2)
     ),
-    **dict.fromkeys((ops.NORM, ops.VAR, ops.STD), _always(0, math.inf)),
+    **dict.fromkeys((ops.NORM, ops.VAR, ops.STD, *ops.DISTANCES), _always(0, math.inf)),
     **dict.fromkeys((ops.SIN, ops.COS, ops.TANH, ops.ERF, ops.SIGN, ops.SOFTSIGN, ops.FRAC), _always(-1, 1)),
     **dict.fromkeys((ops.LOG_SOFTMAX, ops.LOG_SIGMOID), _always(-math.inf, 0)),
     **dict.fromkeys((ops.LAYER_NORM, ops.RMS_NORM), _standardised),

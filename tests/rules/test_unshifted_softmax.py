@@ -84,6 +84,8 @@ LOOKALIKES = {
     "shifted by the maximum of all": lambda x, live: share(((x - x.max()) / 0.1).exp()),
     "bounded": lambda x, live: share(x.tanh().exp()),
     "cosines": lambda x, live: share((F.normalize(x) @ F.normalize(x).T / 0.07).exp()),
+    "cosines by hand": lambda x, live: share(((z := x / x.norm(dim=-1, keepdim=True)) @ z.T / 0.07).exp()),
+    "distances": lambda x, live: share((-torch.cdist(x, x.T) / 0.5).exp()),
     "clamped": lambda x, live: share(x.clamp(max=30).exp()),
     "a Gaussian": lambda x, live: share((-x.square()).exp()),
     "log-probabilities": lambda x, live: share((x.log_softmax(-1) / 2).exp()),

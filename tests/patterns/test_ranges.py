@@ -79,6 +79,7 @@ PROGRAMS = {
         x.clamp(-9, 9).sum(dtype=torch.long),
     ),
     "spreads": lambda x, y: (x.norm(), x.var(), x.std(0), F.cosine_similarity(x, y)),
+    "distances": lambda x, y: (torch.cdist(x.double(), y.double()), F.pdist(x.double()), F.pairwise_distance(x, y)),
     "softmaxes": lambda x, y: (x.softmax(0), F.softmin(x, 1), x.log_softmax(1)),
     "norms": lambda x, y: (
         F.layer_norm(x, (4, 4)),
@@ -94,6 +95,7 @@ PROGRAMS = {
     ),
     "shifted": lambda x, y: (x - x.amax(1, True), x - x.amax(1), x.T - x.amax(1, True), x - x.amax(1)[:, None]),
     "cosines": lambda x, y: [F.normalize(x, dim=a) @ F.normalize(y, dim=b).T for a in (0, 1) for b in (0, 1)],
+    "cosines by hand": lambda x, y: [(z := x / x.norm(2, a, keep)) @ z.T for a in (0, 1) for keep in (False, True)],
     "dropout": lambda x, y: (F.dropout(x, 0.3), F.dropout(x, 0.999), F.dropout(x, 1.0), F.dropout(x, 0.5, False)),
     "resized": lambda x, y: [F.interpolate(x[None, None], (7, 7), mode=m) for m in ("nearest", "bilinear", "bicubic")],
     "made": lambda x, y: (

@@ -6,13 +6,21 @@ from functools import cache
 
 from fixed_inductor.patterns import events, ops
 from fixed_inductor.patterns.analysis import paths
+from fixed_inductor.patterns.analysis.accesses import Access, Layout
 from fixed_inductor.patterns.analysis.constants import compute, limits, rounded
 from fixed_inductor.patterns.analysis.facts import Facts, facts
 from fixed_inductor.patterns.analysis.failures import Failure
 from fixed_inductor.patterns.analysis.intervals import Range
 from fixed_inductor.patterns.analysis.lookups import RowLookup
 from fixed_inductor.patterns.analysis.stored import stored
-from fixed_inductor.patterns.edits.kernel_source import keep_in_fp32, rewrite_source
+from fixed_inductor.patterns.edits.kernel_source import (
+    add_argument,
+    keep_in_fp32,
+    keep_in_int64,
+    pass_copy,
+    rewrite_source,
+    source_of,
+)
 from fixed_inductor.patterns.edits.replace import (
     cast,
     insert,
@@ -34,10 +42,12 @@ __all__ = [
     "BYTES",
     "FP8",
     "HALF",
+    "Access",
     "CannotRepair",
     "Defect",
     "Facts",
     "Failure",
+    "Layout",
     "LeftAlone",
     "Match",
     "Op",
@@ -49,6 +59,7 @@ __all__ = [
     "Value",
     "Var",
     "Verdict",
+    "add_argument",
     "builtin_rules",
     "cast",
     "compute",
@@ -56,8 +67,10 @@ __all__ = [
     "facts",
     "insert",
     "keep_in_fp32",
+    "keep_in_int64",
     "limits",
     "ops",
+    "pass_copy",
     "paths",
     "reach",
     "redirect",
@@ -67,6 +80,7 @@ __all__ = [
     "rewrite_source",
     "rounded",
     "set_operand",
+    "source_of",
     "stored",
     "substitute",
     "widen",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -32,11 +32,20 @@ class Program:
 
     #: Whether an edit changes the values, so that rules must look again. A kernel's edits go to its source.
     shows_edits = True
+    #: Whether it is a kernel that was read with no launch, so that its types are only supposed and it has no sizes.
+    is_supposed = False
 
     def __init__(self) -> None:
         self.memo = Memo()
         #: What has been asked about the data of its inputs, and the answers.
         self.samples: dict[Hashable, Any] = {}
+        #: In a kernel, the values that its edits have made wider than they read.
+        self.widened: Collection[Value] = ()
+
+    @property
+    def has_other_paths(self) -> bool:
+        """Whether it is a kernel whose autotuner may run code that these values do not show."""
+        return False
 
     def __iter__(self) -> Iterator[Value]:
         raise NotImplementedError
@@ -88,6 +97,10 @@ class Value:
 
     flow: Program
     call: Call
+    #: In a kernel: each test that it runs under, with the outcome that leads to it.
+    conditions: tuple[tuple[Value, bool], ...] = ()
+    #: In a kernel: the index of each `for` loop around it, outermost first. Another loop has an opaque one.
+    loops: tuple[Value, ...] = ()
 
     def __repr__(self) -> str:
         return f"<{self.op}>"

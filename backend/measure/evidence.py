@@ -41,9 +41,13 @@ class Examiner:
 
     def __init__(self) -> None:
         self._worst: dict[tuple[str, str, int], Evidence | None] = {}
+        self._has_stopped = False
+
+    def stop(self) -> None:
+        self._has_stopped = True
 
     def __call__(self, region: Region, *inputs: Any) -> None:
-        if not all(_has_data(x) for x in tree_leaves(inputs) if isinstance(x, Tensor)):
+        if self._has_stopped or not all(_has_data(x) for x in tree_leaves(inputs) if isinstance(x, Tensor)):
             return
         try:
             evidence = _measure(region, inputs)

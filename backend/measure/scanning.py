@@ -1,6 +1,8 @@
 """`scan`: the findings of every rule, with no code generation."""
 
+import contextlib
 import dataclasses
+import importlib.util
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -44,13 +46,27 @@ def scan_with(
     settings: Settings, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ScanResult:
     scanner = Scanner(settings)
-    with one_at_a_time(), Trial(model, args, kwargs).inputs() as (args, kwargs), compiled_apart(model, scanner) as run:
+    with (
+        one_at_a_time(),
+        Trial(model, args, kwargs).inputs() as (args, kwargs),
+        compiled_apart(model, scanner) as run,
+        _launches_skipped(scanner.examiner),
+    ):
         run(*args, **kwargs)
     result = ScanResult(scanner.findings, scanner.not_analysed)
     if gaps := result.not_analysed:
         message = f"The scan is incomplete: its not_analysed lists {len(gaps)}. The first:\n{format_gap(gaps[0])}"
         warnings.warn(message, DefectWarning, stacklevel=3)
     return result
+
+
+def _launches_skipped(examiner: Examiner) -> contextlib.AbstractContextManager[None]:
+    """What follows a kernel that did not run reads uninitialised memory, which is no evidence."""
+    if importlib.util.find_spec("triton") is None:
+        return contextlib.nullcontext()
+    from fixed_inductor.passes.adapters.dry_launches import launches_without_a_gpu
+
+    return launches_without_a_gpu(lambda *args, **kwargs: examiner.stop())
 
 
 class Scanner(Recorder):

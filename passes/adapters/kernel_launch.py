@@ -1,10 +1,13 @@
 """Reads a launch of a user's Triton kernel: its source, and what is known of its arguments."""
 
 import inspect
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from triton._utils import type_canonicalisation_dict
 from triton.runtime.autotuner import Autotuner, Heuristics
@@ -16,52 +19,65 @@ from fixed_inductor.passes.adapters.ttir import build_ttir
 from fixed_inductor.patterns.kernels import Kernel
 from fixed_inductor.patterns.kernels.language import scalar_type
 from fixed_inductor.patterns.kernels.rewrite import Rewritten
-from fixed_inductor.patterns.kernels.source import Function, UnreadableKernel
-from fixed_inductor.patterns.kernels.value import Constant
+from fixed_inductor.patterns.kernels.source import Constant, Function, Grid, UnreadableKernel
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.value import hint
 
 
 def describe(launch: LaunchNode) -> Kernel:
-    """What can be known of a launch before it runs."""
-    launcher, arguments = launch.launcher, launch.arguments
+    """What can be known of a launch before it runs. Its `variants` have one kernel for each configuration."""
+    return of_arguments(
+        launch.launcher, launch.arguments, launch.grids, memory=launch.memory, launched_at=launch.frames
+    )
+
+
+def of_arguments(launcher: Any, given: dict[str, Any], grids: Sequence[Grid] = ((),), **settings: Any) -> Kernel:
+    """`settings` go to each `Kernel`."""
     tuned: list[dict[str, Any]] = [{}]
-    computed: set[str] = set()
     while isinstance(launcher, Autotuner | Heuristics):
         if isinstance(launcher, Autotuner):
             tuned = [config.kwargs for config in launcher.configs]
         else:
-            computed.update(launcher.values)
+            given = given | dict.fromkeys(launcher.values, inspect.Parameter.empty)
         launcher = launcher.fn
     if not (function := read(launcher)):
         raise UnreadableKernel(f"a {type(launcher).__name__} is not a plain @triton.jit function")
 
-    known, integers = {}, {}
-    for name, parameter in inspect.signature(launcher.fn).parameters.items():
-        value, *others = (config.get(name, arguments.get(name, parameter.default)) for config in tuned)
-        if name in computed or value is parameter.empty or any(other is not value for other in others):
+    kernel = None
+    for config, grid in {repr(each): each for each in zip(tuned, itertools.cycle(grids))}.values():
+        known, integers = _known(inspect.signature(launcher.fn), given | config)
+        validate = partial(_validate, launcher, known, given | config)
+        kernel = Kernel(function, known, integers, read, grid, validate=validate, variant_of=kernel, **settings)
+    assert kernel is not None
+    return kernel
+
+
+def _known(signature: inspect.Signature, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int | torch.SymInt]]:
+    """The type or constant of each argument, and the value of each integer."""
+    known: dict[str, Any] = {}
+    integers: dict[str, int | torch.SymInt] = {}
+    for name, parameter in signature.parameters.items():
+        value, annotation = given.get(name, parameter.default), parameter.annotation
+        if value is parameter.empty:
             continue
         if isinstance(value, torch.Tensor):
             known[name] = _pointer_type(value)
-        elif isinstance(value, torch.SymInt):  # Inductor passes one that fits in 32 bits as such.
-            known[name] = scalar_type(hint(value)) or tl.int64
         elif isinstance(value, torch.SymFloat | torch.SymBool):
             known[name] = tl.float32 if isinstance(value, torch.SymFloat) else tl.int1
-        elif value is None or "constexpr" in str(parameter.annotation) or isinstance(value, tl.dtype | tl.constexpr):
+        elif value is None or "constexpr" in str(annotation) or isinstance(value, tl.dtype | tl.constexpr):
             known[name] = Constant(value)
-        elif parameter.annotation is parameter.empty or not isinstance(value, float):
+        elif type(value) in (int, torch.SymInt):  # Inductor passes a symbolic one that fits in 32 bits as such.
+            is_narrow = scalar_type(hint(value)) == tl.int32 and "64" not in str(annotation)
+            known[name], integers[name] = tl.int32 if is_narrow else tl.int64, value
+        elif annotation is parameter.empty or not isinstance(value, float):
             known[name] = scalar_type(value)
-            if type(value) is int:
-                integers[name] = value
-    known = {name: fact for name, fact in known.items() if fact is not None}
-    validate = partial(_validate, launcher, known, {**arguments, **tuned[0]})
-    return Kernel(function, known, integers, read, launch.grid, launch.frames, validate)
+    return {name: fact for name, fact in known.items() if fact is not None}, integers
 
 
 def _validate(original: KernelInterface, known: dict[str, Any], given: dict[str, Any], repaired: Rewritten) -> None:
     """Raises if Triton takes the kernel and refuses its repaired copy. Its interpreter has no such check."""
     copy = build(repaired)
-    if not isinstance(original, JITFunction):
+    if not isinstance(original, JITFunction) or triton.knobs.runtime.interpret:
         return
     constants = {name: fact.value for name, fact in known.items() if isinstance(fact, Constant)}
     constants |= {

@@ -62,7 +62,8 @@ class JointStage:
             Driver(review).run(flow, checks)
         flow.commit()
         if graph.owning_module is not None:
-            kernel.run(graph.owning_module, review)
+            with real_tensors():
+                kernel.run(graph.owning_module, review)
         graphs.note_opaque_ops(flow, review)
 
     def run_alone(self, gm: GraphModule, example_inputs: Sequence[Any]) -> None:

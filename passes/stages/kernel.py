@@ -1,5 +1,6 @@
 """The kernel stage: shows users' Triton kernels to the rules, and swaps repaired copies into one graph."""
 
+import dataclasses
 from collections.abc import Hashable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 
 def run(gm: GraphModule, review: Review) -> None:
     """Reviews each kernel that `gm` or a graph inside it launches. Takes Dynamo's graph or the joint one."""
-    rules = [rule for rule in review.policy.rules if rule.kernel_pattern or _reads_whole_kernels(rule)]
-    if not rules or not (found := launches(gm)):
+    if not any(rule.kernel_pattern or _reads_whole_kernels(rule) for rule in review.policy.rules) or not (
+        found := launches(gm)
+    ):
         return
     from fixed_inductor.passes.adapters import kernel_copy, kernel_launch  # They need Triton, as any launch does.
 
@@ -36,15 +38,15 @@ def run(gm: GraphModule, review: Review) -> None:
             if at.filename.startswith(kernel_copy.REPAIRED):  # The joint graph holds the copies made for Dynamo's.
                 continue
             silenced = sorted(name for frame in launch.frames for name in frame.ignored_rules)
-            key = (id(kernel.function.jitted), repr((kernel.arguments, kernel.integers, kernel.grid, silenced)))
+            key = (id(kernel.function.jitted), repr((*map(_signature, kernel.variants), silenced)))
             if key not in reviewed:
-                reviewed[key] = kernel, _review(kernel, rules, Review(review.policy))
+                reviewed[key] = kernel, examine(kernel, Review(review.policy))
         except UnreadableKernel as error:
             review.skipped("unreadable kernel", at, str(error))
             continue
 
         kernel, own = reviewed[key]
-        review.matches += [(finding, None) for finding in own.findings]
+        review.matches += [(dataclasses.replace(finding, layers=1), None) for finding in own.findings]
         review.gaps += [gap for gap in own.gaps if gap not in review.gaps]
         review.changes += own.changes
         if repaired := kernel.repaired:
@@ -53,21 +55,34 @@ def run(gm: GraphModule, review: Review) -> None:
             if source not in copies:
                 copies[source] = kernel_copy.build(pinned)
             launch.swap(kernel_copy.rewrap(launch.launcher, copies[source]))
+        for copy in kernel.copies:
+            launch.pass_copy(copy.parameter, copy.dtype)
+
+
+def _signature(kernel: Kernel) -> object:
+    """All that a verdict on one launch may rest on, but for the source."""
+    launch = kernel.launch
+    tensors = [(x.tensor.shape, x.tensor.stride(), x.is_shared, x.is_temporary) for x in launch.memory.values()]
+    return launch.arguments, launch.integers, launch.grid, tensors
 
 
 def _reads_whole_kernels(rule: Rule) -> bool:
     return type(rule).check_kernel is not Rule.check_kernel
 
 
-def _review(kernel: Kernel, rules: list[Rule], review: Review) -> Review:
-    driver, whole = Driver(review), kernel.values[-1]
-    driver.run(kernel, [(r, r.kernel_pattern.anchors, r.check_kernel_value) for r in rules if r.kernel_pattern])
-    for rule in filter(_reads_whole_kernels, rules):
-        try:
-            defects = rule.check_kernel(kernel)
-        except Exception as error:
-            driver.failed(rule, kernel.function.location, error)
-            continue
-        for defect in defects:
-            driver.act(rule, whole, partial(defect.as_verdict, kernel))
+def examine(kernel: Kernel, review: Review) -> Review:
+    """Runs the rules on a kernel, under each of its configurations. The repairs stay recorded in it."""
+    driver, rules = Driver(review), review.policy.rules
+    checks = [(rule, rule.kernel_pattern.anchors, rule.check_kernel_value) for rule in rules if rule.kernel_pattern]
+    for variant in kernel.variants:
+        whole = variant.values[-1]
+        driver.run(variant, checks)
+        for rule in filter(_reads_whole_kernels, rules):
+            try:
+                defects = rule.check_kernel(variant)
+            except Exception as error:
+                driver.failed(rule, kernel.function.location, error)
+                continue
+            for defect in defects:
+                driver.act(rule, whole, partial(defect.as_verdict, variant))
     return review

@@ -6,6 +6,7 @@ import torch
 
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.constants import literal
+from fixed_inductor.patterns.analysis.paths import upstream
 from fixed_inductor.patterns.analysis.ranges import range_of
 from fixed_inductor.patterns.analysis.stored import stored
 from fixed_inductor.patterns.ops import Trait
@@ -36,3 +37,12 @@ def _grain(value: Value) -> float:
     if value.op is ops.CAST or value.has(Trait.MOVES | Trait.ADDS):
         return max(least, min(map(_grain, value.data)))
     return least
+
+
+def has_one_term(terms: Value) -> bool:
+    """Whether a test of positions for equality zeroes all but one. Their sum is how a kernel indexes a block."""
+    factors = upstream(terms, lambda step: step.op in (ops.MUL, ops.VIEW, ops.CAST))
+    choices = [x.operand if x.op is ops.WHERE else x for x in factors]
+    tests = (test for x in choices for test in upstream(x, lambda step: step.op in (ops.VIEW, ops.CAST, ops.AND)))
+    sources = (x for test in tests if test.op is ops.EQ for x in upstream(test, lambda step: step.op is not ops.LOAD))
+    return any(source.op is ops.ARANGE for source in sources)

@@ -1,6 +1,16 @@
 """The questions that a rule may ask."""
 
-from fixed_inductor.patterns.analysis import constants, exactness, exponents, failures, products, ranges, samples
+from fixed_inductor.patterns.analysis import (
+    bounds,
+    constants,
+    exactness,
+    exponents,
+    failures,
+    probes,
+    products,
+    ranges,
+    samples,
+)
 from fixed_inductor.patterns.analysis.intervals import Range
 from fixed_inductor.patterns.value import Value
 
@@ -34,6 +44,14 @@ class Facts:
     sampled_scale = staticmethod(samples.sampled_scale)
     exponential_range = staticmethod(exponents.exponential_range)
     looks_like_mask = staticmethod(samples.looks_like_mask)
+
+    may_wrap = staticmethod(ranges.may_wrap)
+    has_one_term = staticmethod(exactness.has_one_term)
+    turns = staticmethod(ranges.turns)
+    increment = staticmethod(ranges.increment)
+    probe = staticmethod(probes.probe)
+    stays_below = staticmethod(bounds.stays_below)
+    guard_against_wrap = staticmethod(bounds.guard_against_wrap)
 
 
 #: What `Rule.judge` is given. A helper outside the rule's class may use it directly.

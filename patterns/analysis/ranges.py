@@ -30,8 +30,36 @@ from fixed_inductor.patterns.value import FP8, Value, hint
 @stored
 def range_of(value: Value, is_sampled: bool) -> Range:
     """For every call, or else for the sizes and Python scalars of the call being compiled."""
+    return _in_dtype(_exact_range(value, is_sampled), value)
+
+
+def may_wrap(value: Value, is_sampled: bool = True) -> bool:
+    """Whether an integer's exact result can lie outside its dtype, given the ranges of its operands."""
+    return value.is_integer and not (_exact_range(value, is_sampled) or Range()).within(limits(value.dtype))
+
+
+def turns(index: Value, is_sampled: bool = True) -> float:
+    """The most times that a kernel's loop runs, given its index. Infinite if that is not known."""
+    if index.op is not ops.LOOP_INDEX:
+        return math.inf
+    start, end, step = (range_of(x, is_sampled) for x in index.operands)
+    if step.holds(0):
+        return math.inf
+    length = end.high - start.low if step.low > 0 else start.high - end.low
+    return max(whole(math.ceil, length / step.absolute().low), 0)
+
+
+def increment(loop: Value) -> tuple[Value, int] | None:
+    """What each turn adds to a variable that a loop carries, and the sign that it is added with."""
+    following = loop.operands[1]
+    if following.op is ops.ADD and loop in following.operands:
+        return following.operands[following.operand is loop], 1
+    return (following.operands[1], -1) if following.op is ops.SUB and following.operand is loop else None
+
+
+def _exact_range(value: Value, is_sampled: bool) -> Range | None:
     transfer = TRANSFERS.get(value.computes)
-    return _in_dtype(transfer(_Call(value, is_sampled)) if transfer else None, value)
+    return transfer(_Call(value, is_sampled)) if transfer else None
 
 
 def reduced_count(reduction: Value, shape: tuple[int, ...] | None = None) -> float:
@@ -107,10 +135,9 @@ def _steps(call: _Call) -> Range:
 
 def _program(call: _Call) -> Range:
     """A launch gives the number of programs on an axis as the option "count", if it is known."""
-    count = call.value.option("count")
-    if call.value.op is ops.NUM_PROGRAMS:
-        return Range(count or 1, count or 2**31 - 1)
-    return Range(0, (count or 2**31 - 1) - 1)
+    fewest, most = call.option("count", math.nan)
+    most = min(max(most, 1), 2**31 - 1)
+    return Range(max(fewest, 1), most) if call.value.op is ops.NUM_PROGRAMS else Range(0, most - 1)
 
 
 # Moves.
@@ -141,7 +168,10 @@ def _mutated(call: _Call) -> Range:
 
 
 def _loop(call: _Call) -> Range:
-    """An end that moves in one turn may go anywhere."""
+    """A counter goes as far as the turns take it. Any other end that moves in one turn may go anywhere."""
+    value = call.value
+    if value.is_integer and (step := increment(value)) and value not in step[0].ancestors():
+        return call[0].plus(call.of(step[0]).times(hull(0, step[1] * turns(value.loops[-1], call.is_sampled))))
 
     def widened(guess: Range) -> Range:
         low, high = call[1]
@@ -235,6 +265,17 @@ def _floor_quotient(call: _Call, divisor: Range) -> Range:
 
 def _shift(call: _Call) -> Range:
     return _floor_quotient(call, call[1].map(lambda n: 2 ** int(n))) if call[1].within((0, 63)) else Range()
+
+
+def _shift_left(call: _Call) -> Range:
+    return call[0].times(call[1].map(lambda n: 2 ** int(n))) if call[1].within((0, 63)) else Range()
+
+
+def _ceiling_quotient(call: _Call) -> Range:
+    """Triton adds the divisor less one, which may wrap, and then truncates."""
+    (low, high), (least, most) = call[0], call[1]
+    is_plain = low >= 0 and least > 0 and high + most <= limits(call.value.dtype or torch.int32)[1]
+    return Range(-(-low // most), -(-high // least)) if is_plain else Range()
 
 
 def _bits(call: _Call) -> Range:
@@ -365,6 +406,8 @@ TRANSFERS: dict[Operator, Callable[[_Call], Range]] = {
     ops.REMAINDER: _remainder,
     ops.FLOORDIV: lambda call: _floor_quotient(call, call[1]),
     ops.RSHIFT: _shift,
+    ops.LSHIFT: _shift_left,
+    ops.CDIV: _ceiling_quotient,
     ops.AND: _masked_bits,
     ops.ROUND: _rounding,
     ops.SQRT: _increasing(lambda x: math.sqrt(max(x, 0))),

@@ -6,103 +6,114 @@ from collections.abc import Iterable
 import torch
 
 from fixed_inductor.patterns import ops
-from fixed_inductor.patterns.kernels.kernel import Kernel
-from fixed_inductor.patterns.kernels.rewrite import Edit
+from fixed_inductor.patterns.analysis.accesses import Layout, pointed_into
+from fixed_inductor.patterns.kernels.kernel import Copy, Kernel
+from fixed_inductor.patterns.kernels.rewrite import Edit, wrap
 from fixed_inductor.patterns.kernels.source import Site
 from fixed_inductor.patterns.kernels.value import KernelValue, in_kernel
+from fixed_inductor.patterns.kernels.widening import TYPES_CHANGE
+from fixed_inductor.patterns.ops import Trait
 from fixed_inductor.patterns.value import HALF, CannotRepair, Value, reach
 
-_WIDE = (torch.float32, torch.float64)
 #: Triton promotes the operands of these, so one may be wider than the others.
-_PROMOTING = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.NEG, ops.WHERE, ops.VIEW)
-_TYPES_CHANGE = "the types that later code sees could not be kept as they are"
+_PROMOTING = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.WHERE, ops.VIEW, ops.ABS)
+_NO_EXPRESSION = "the value has no expression of its own in the kernel"
 
 
-def rewrite_source(value: Value, template: str) -> None:
-    """Rewrites the expression of a kernel's value. In `template`, `{}` is the old text, and `tl` Triton's language."""
-    (own,) = in_kernel([value])
-    if own.site is None:
-        raise CannotRepair("the value has no expression of its own in the kernel")
-    _record(own, _wrap(own.site, template))
+def rewrite_source(value: Value, template: str, reader: Value | None = None) -> None:
+    """Rewrites the expression of a kernel's value, or else only what `reader` is given for it.
 
-
-def keep_in_fp32(exact: Iterable[Value], results: Iterable[Value]) -> None:
-    """Edits a kernel so that no value in `exact` is rounded to half precision.
-
-    `results` are all the other values that read those. Elementwise work on them stays in fp32 too, and is rounded once,
-    before the first reader that depends on the type: a store, a dot, a reduction or the next turn of a loop.
+    In `template`, `{}` is the old text, and `tl` Triton's language.
     """
-    kept = in_kernel(exact)
-    for value in kept:
-        if value.dtype in _WIDE or (value.dtype is None and not _reads_narrow(value, kept)):
-            continue
-        is_shared = value.op in (ops.BRANCH, ops.LOOP) and any(option not in kept for option in value.inputs)
-        if value.dtype not in HALF or is_shared:
-            raise CannotRepair(_TYPES_CHANGE)
-        if value.dtype_site:
-            _record(value, Edit(value.dtype_site, _in_scope("tl.float32", value.dtype_site)))
-        elif value.operand_site:
-            _record(value, _wrap(_first_factor(value.inputs[0], value.operand_site), "{}.to(tl.float32)"))
-        elif value.op in (ops.CAST, ops.SUM):
-            raise CannotRepair(_TYPES_CHANGE)
-        for site in (reader.site for reader in value.type_readers if reader.site):
-            _record(value, Edit(site, _in_scope(_name(value.dtype), site), is_neutral=True))
-
-    for value in in_kernel(reach(list(results), lambda x: x.users if x.dtype in HALF and _may_stay_wide(x) else ())):
-        if value.dtype is None and _reads_narrow(value, kept):
-            raise CannotRepair(_TYPES_CHANGE)
-        if value.dtype in HALF and value.site and value.op is not ops.CAST and not _may_stay_wide(value):
-            _record(value, _wrap(value.site, f"{{}}.to({_name(value.dtype)})"))
+    kernel, own = _located(value)
+    sites = [own.site] if reader is None else [*kernel.operand_sites(_located(reader)[1], own)]
+    for site in sites or [None]:
+        if site is None or isinstance(getattr(site.node, "ctx", None), ast.Store):
+            raise CannotRepair(_NO_EXPRESSION)
+        kernel.record(wrap(site, template))
 
 
-def _record(value: KernelValue, edit: Edit) -> None:
-    assert isinstance(value.flow, Kernel)
-    value.flow.record(edit)
+def add_argument(call: Value, text: str) -> None:
+    """Appends a keyword argument, as in "mask=m", to a call in a kernel."""
+    kernel, own = _located(call)
+    if own.site is None or not isinstance(node := own.site.node, ast.Call) or not (node.args or node.keywords):
+        raise CannotRepair(_NO_EXPRESSION)
+    last = max([*node.args, *(keyword.value for keyword in node.keywords)], key=lambda x: (x.lineno, x.col_offset))
+    kernel.record(Edit(Site(own.site.frame, last), f"{{}}, {text}", is_last=True))
 
 
-def _wrap(site: Site, template: str) -> Edit:
-    """Applies a template to an expression, or to the result of an augmented assignment."""
-    template = _in_scope(template, site)
-    if isinstance(site.node, ast.AugAssign):
-        variable = ast.unparse(site.node.target)
-        return Edit(site, f"{{}}; {variable} = {template.replace('{}', variable)}")
-    if not isinstance(site.node, ast.Name | ast.Call):
-        template = template.replace("{}", "({})")
-    is_primary = isinstance(
-        ast.parse(template.replace("{}", "x"), mode="eval").body, ast.Call | ast.Name | ast.Attribute
-    )
-    return Edit(site, template if is_primary else f"({template})")
+def source_of(value: Value, at: Value) -> str:
+    """Text that gives `value` at the place where a kernel computes `at`, to put in a template."""
+    kernel, own = _located(value)
+    if place := _located(at)[1].site:
+        variables = kernel.expressions[place].variables
+        if name := next((name for name, held in variables.items() if held is own), None):
+            return name
+        if own.site and own.site.frame is place.frame and isinstance(node := own.site.node, ast.expr):
+            before, parts = kernel.expressions[own.site].variables, list(ast.walk(node))
+            names = [part.id for part in parts if isinstance(part, ast.Name)]
+            calls = [kernel.expressions.get(Site(place.frame, part)) for part in parts if isinstance(part, ast.Call)]
+            rereads = node.lineno != place.node.lineno and any(x and x.value.has(Trait.UNREPEATABLE) for x in calls)
+            if not rereads and all(before.get(name) is variables.get(name) for name in names):
+                return ast.unparse(node) if isinstance(node, ast.Call | ast.Subscript) else f"({ast.unparse(node)})"
+    raise CannotRepair("a value that the repair needs has no name at that line")
 
 
-def _name(dtype: torch.dtype | None) -> str:
-    return str(dtype).replace("torch.", "tl.")
+def keep_in_fp32(exact: Iterable[Value], results: Iterable[Value] = ()) -> None:
+    """Edits a kernel so that no value in `exact` or `results` is rounded to half precision.
+
+    The products that they sum, and elementwise work on them, stay in fp32 too. That is rounded once, for a reader that
+    depends on the type, such as a dot.
+    """
+    given = [*exact, *results]
+    if any(value.dtype is None and any(x in given and x.dtype in HALF for x in value.operands) for value in given):
+        raise CannotRepair(TYPES_CHANGE)
+    totals = [value for value in given if value.dtype in HALF and value.has(Trait.REDUCES)]
+    terms = reach(totals, lambda x: (y for y in x.data if y.dtype in HALF and y.op in (ops.MUL, ops.VIEW, ops.WHERE)))
+    products = [x for x in terms if x.op is ops.MUL]
+    narrow = [value for value in (*given, *products) if value.dtype in HALF]
+    _widen(reach(narrow, lambda value: (x for x in value.users if x.dtype in HALF and x.op in _PROMOTING)))
 
 
-def _in_scope(text: str, site: Site) -> str:
-    """A kernel whose module has no name for `triton.language` is given `tl` when it is rebuilt."""
-    scope = site.frame.function.scope
-    aliases = [name for name, value in scope.items() if getattr(value, "__name__", None) == "triton.language"]
-    return text.replace("tl.", f"{aliases[0]}.") if aliases and "tl" not in aliases else text
+def keep_in_int64(values: Iterable[Value]) -> None:
+    """Edits a kernel so that these int32 values are computed in 64 bits. Other arithmetic wraps as it did."""
+    _widen(value for value in values if value.dtype == torch.int32)
 
 
-def _first_factor(operand: Value, site: Site) -> Site:
-    """The products in a weighted sum are kept in fp32 too, where they are written inside the sum."""
-    if operand.op is ops.MUL and isinstance(site.node, ast.BinOp) and operand.operand.dtype in HALF:
-        return Site(site.frame, site.node.left)
-    return site
+def pass_copy(pointer: Value, dtype: torch.dtype | None = None) -> None:
+    """Makes the graph pass a copy for an argument: a contiguous one, or else one in `dtype` that it writes back."""
+    kernel, own = _located(pointer)
+    if own.parameter is None or own.memory is None:
+        raise CannotRepair("that takes a change to the code which launches the kernel")
+    if own.memory.is_shared:
+        raise CannotRepair("another argument points into the same memory")
+    if dtype is not None and not own.memory.is_temporary:
+        raise CannotRepair("the tensor is not the graph's own, so it cannot be swapped for a wider one")
+    if dtype is not None and not ((layout := Layout.of(own)) and layout.is_dense):
+        raise CannotRepair("a copy of the tensor would have other strides")
+    if dtype is not None and _names_other_types(kernel, own):
+        raise CannotRepair(TYPES_CHANGE)
+    kernel.record(Copy(own.parameter, dtype))
 
 
-def _reads_narrow(value: Value, exact: list[KernelValue]) -> bool:
-    return any(operand in exact and operand.dtype not in _WIDE for operand in value.operands)
+def _names_other_types(kernel: Kernel, pointer: KernelValue) -> bool:
+    """Whether the kernel reads the pointer's dtype for anything but a cast of what it writes."""
+    casts = (x for x in kernel if x.op is ops.CAST and all(map(_is_written_out, x.readers)))
+    harmless = {node for cast in casts if cast.dtype_site for node in ast.walk(cast.dtype_site.node)}
+    reads = (x for x in kernel if x.op is ops.DTYPE and x.operand.is_pointer and pointed_into(x.operand) is pointer)
+    return any(read.site is None or read.site.node not in harmless for read in reads)
 
 
-def _may_stay_wide(value: Value) -> bool:
+def _is_written_out(reader: KernelValue) -> bool:
+    return reader.op is ops.CAST and not reader.is_in_source
+
+
+def _widen(values: Iterable[Value]) -> None:
+    for value in in_kernel(values):
+        _located(value)[0].record(value)
+
+
+def _located(value: Value) -> tuple[Kernel, KernelValue]:
     (own,) = in_kernel([value])
-    return (
-        own.op is not ops.CAST
-        and not own.type_readers
-        and all(
-            (user.op is ops.CAST and user.dtype_site) or (user.op in _PROMOTING and user.dtype in HALF + _WIDE)
-            for user in own.readers
-        )
-    )
+    assert isinstance(own.flow, Kernel)
+    return own.flow, own

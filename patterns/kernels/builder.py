@@ -1,6 +1,7 @@
 """Makes the values of a kernel, each with its type, its shape and its number."""
 
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import triton.language as tl
@@ -8,14 +9,15 @@ import triton.language as tl
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.kernels import language
 from fixed_inductor.patterns.kernels.language import Builtin
-from fixed_inductor.patterns.kernels.source import Site
-from fixed_inductor.patterns.kernels.value import UNKNOWN_SHAPE, Constant, KernelValue
+from fixed_inductor.patterns.kernels.source import Constant, Function, Launch, Site
+from fixed_inductor.patterns.kernels.value import UNKNOWN_SHAPE, Expression, KernelValue
 from fixed_inductor.patterns.ops import Operator, Trait
 from fixed_inductor.patterns.signature import Arguments, Operand
 from fixed_inductor.patterns.value import Call, Program
 
 #: Whatever is not understood. It reads all of its operands, so no use of a value is ever lost.
 OPAQUE = ops.named("opaque")
+_NUMBER = Call(ops.NUMBER, ops.NUMBER)
 
 
 def is_tritons(module: object) -> bool:
@@ -25,12 +27,18 @@ def is_tritons(module: object) -> bool:
 class Builder:
     def __init__(self, kernel: Program) -> None:
         self.values: list[KernelValue] = []
+        self.expressions: dict[Site, Expression] = {}
+        #: The tests and loops around the statement that is being traced.
+        self.conditions: tuple[tuple[KernelValue, bool], ...] = ()
+        self.loops: tuple[KernelValue, ...] = ()
         self._kernel = kernel
         self._numbers: dict[object, int] = {}
 
     def add(self, call: Call, site: Site | None = None, *, type: Any = ..., label: object = None) -> KernelValue:
         """`label` tells apart values that have the same op and operands, yet differ."""
         value = KernelValue(self._kernel, call, len(self.values), site)
+        value.conditions, value.loops = self.conditions, self.loops
+        value.is_constexpr = language.is_constexpr(value)
         value.type = language.result_type(value) if type is ... else type
         value.block = language.result_shape(value)
         if call.op is ops.VIEW or (call.op is ops.CAST and value.type and value.type == value.inputs[0].type):
@@ -55,9 +63,12 @@ class Builder:
         arguments = Arguments([Operand(operand, None) for operand in operands], dict(options or {}))
         return self.add(Call(op, spelling or op, arguments, traits), site, **settings)
 
-    def argument(self, name: str, type: tl.dtype | None, integer: int | None) -> KernelValue:
-        value = self.emit(ops.INPUT, [], type=type, label=name)
-        value.parameter, value.integer, value.block = name, integer, ()
+    def argument(self, name: str, launch: Launch, is_constexpr: bool) -> KernelValue:
+        if isinstance(known := launch.arguments.get(name), Constant):
+            return self.constant(known.value)
+        value = self.emit(ops.INPUT, [], type=known, label=name)
+        value.parameter, value.integer, value.memory = name, launch.integers.get(name), launch.memory.get(name)
+        value.block, value.is_constexpr = (), is_constexpr
         return value
 
     def constant(self, known: object) -> KernelValue:
@@ -66,8 +77,11 @@ class Builder:
         plain = getattr(known, "fn", known)
         if known is range or (callable(plain) and is_tritons(getattr(plain, "__module__", None))):
             known = Builtin(getattr(plain, "__name__", ""))
-        value = self.emit(ops.NUMBER, [], label=repr(known))
+        value = KernelValue(self._kernel, _NUMBER, len(self.values))
         value.constant = Constant(known)
+        label = id(known) if isinstance(known, ModuleType | Function) else repr(known)
+        value.number = self._numbers.setdefault(label, len(self._numbers))
+        self.values.append(value)
         return value
 
     def merge(self, options: Sequence[KernelValue]) -> KernelValue:

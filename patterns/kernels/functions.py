@@ -3,13 +3,14 @@
 import ast
 from collections.abc import Mapping
 
+import torch
 import triton.language as tl
 
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.kernels.builder import Builder
-from fixed_inductor.patterns.kernels.source import Reader, Site
+from fixed_inductor.patterns.kernels.source import Launch, Site
 from fixed_inductor.patterns.kernels.value import KernelValue
-from fixed_inductor.patterns.ops import SPELLINGS, Operator
+from fixed_inductor.patterns.ops import SPELLINGS, Operator, Trait
 from fixed_inductor.patterns.signature import Arguments, Operand
 from fixed_inductor.patterns.value import Call
 
@@ -18,8 +19,8 @@ Key = int | str
 
 
 class Builtins:
-    def __init__(self, builder: Builder, read: Reader, grid: tuple[int | None, ...]) -> None:
-        self._builder, self._read, self._grid = builder, read, grid
+    def __init__(self, builder: Builder, launch: Launch) -> None:
+        self._builder, self._read, self._grid = builder, launch.read, launch.grid
 
     def call(
         self, name: str, values: Mapping[Key, KernelValue], sites: Mapping[Key, Site], site: Site
@@ -48,7 +49,6 @@ class Builtins:
         key = "out_dtype" if op is ops.MATMUL else "dtype"
         if (requested := bound.options.get(key)) is None:
             value = self._builder.add(call, site, label=label)
-            value.operand_site = (sites.get(0) or sites.get("input")) if name == "sum" else None
         else:
             value = self._builder.add(
                 call, site, label=label, type=requested if isinstance(requested, tl.dtype) else None
@@ -73,8 +73,11 @@ class Builtins:
             return ops.BITCAST
         if op is ops.CAST and options.get("fp_downcast_rounding") not in (None, "rtne"):
             return None
+        if Trait.REDUCES in op.traits and isinstance(options.get("dim"), KernelValue):
+            return None
         if op in (ops.PROGRAM_ID, ops.NUM_PROGRAMS) and isinstance(axis := options.get("axis"), int):
-            options["count"] = self._grid[axis] if axis < len(self._grid) else None
+            count = self._grid[axis] if axis < len(self._grid) else None
+            options["count"] = self._builder.constant(count) if isinstance(count, torch.SymInt) else count
         if op is ops.REDUCE and self._only_adds(options.get("combine_fn")):
             return ops.SUM if name == "reduce" else ops.CUMSUM
         return op if bound.operands or op in (ops.PROGRAM_ID, ops.NUM_PROGRAMS) else None

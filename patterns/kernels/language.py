@@ -16,7 +16,7 @@ from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.kernels.value import UNKNOWN_SHAPE, KernelValue
 from fixed_inductor.patterns.ops import Operator, Trait
 
-_WIDE = (tl.float32, tl.float64)
+_HALF, _WIDE = (tl.float16, tl.bfloat16), (tl.float32, tl.float64)
 #: Triton types these by the promotion of their operands, and any other function by rules of its own.
 _PROMOTING = (ops.ADD, ops.SUB, ops.MUL, ops.AND, ops.OR, ops.XOR, ops.LSHIFT, ops.RSHIFT, ops.WHERE)
 
@@ -55,6 +55,7 @@ OPERATORS: dict[type[ast.AST], tuple[Operator, Callable[..., Any]]] = {
     ast.Is: (ops.EQ, operator.is_),
     ast.IsNot: (ops.NE, operator.is_not),
 }
+_FOLDED = {op for op, _ in OPERATORS.values()} - {ops.VIEW}
 
 
 def scalar_type(number: object) -> tl.dtype | None:
@@ -64,10 +65,16 @@ def scalar_type(number: object) -> tl.dtype | None:
     return tl.int1 if type(number) is bool else tl.float32 if type(number) is float else None
 
 
+def is_constexpr(value: KernelValue) -> bool:
+    return value.op in _FOLDED and all(each.constant or each.is_constexpr for each in value.inputs)
+
+
 def result_type(value: KernelValue) -> tl.dtype | None:
     op, inputs = value.op, value.inputs
     first = inputs[0].type if inputs else None
-    if op in (ops.VIEW, ops.NEG, ops.INVERT):
+    if value.is_constexpr:
+        return None
+    if op in (ops.VIEW, ops.NEG, ops.INVERT, ops.ABS):
         return first
     if op is ops.BLOCK_POINTER:
         return None if value.spelling == "make_tensor_descriptor" else first
@@ -78,18 +85,23 @@ def result_type(value: KernelValue) -> tl.dtype | None:
     if op is ops.BRANCH:
         return first if all(each.type == first for each in inputs) else None
     if op is ops.LOOP_INDEX:
-        return _promote([each.type or scalar_type(each.known) for each in inputs], [])
+        return _promote([tl.int32 if x.is_constexpr else x.type or scalar_type(x.known) for x in inputs], [])
     if value.has(Trait.COMPARES):
         return tl.int1
     if value.has(Trait.REDUCES):
-        is_kept = first is not None and (
-            first.primitive_bitwidth >= 32 or (value.spelling == "sum" and first.is_floating())
-        )
+        if first in _HALF and (op in (ops.AMAX, ops.AMIN) or (value.spelling, first) == ("cumsum", tl.bfloat16)):
+            return tl.float32
+        is_kept = first is not None and (first.primitive_bitwidth >= 32 or (value.has(Trait.ADDS) and first in _HALF))
         return first if is_kept else tl.int32 if first is not None and first.is_int_signed() and op is ops.SUM else None
+    if op is ops.MATMUL and value.option("out_dtype") is None and first is not None and first.is_floating():
+        return tl.float64 if first == tl.float64 else tl.float32
     if not value.has(Trait.ELEMENTWISE) or op is ops.CAST:
         return None
     data = inputs[1:] if op is ops.WHERE else inputs
-    common = _promote([each.type for each in data if not each.constant], [each.known for each in data if each.constant])
+    if op is ops.WHERE and all(each.constant for each in data):
+        return _promote([scalar_type(each.known) for each in data], [])
+    blocks = [each for each in data if not each.constant and not each.is_constexpr]
+    common = _promote([each.type for each in blocks], [each.known for each in data if each.constant])
     if op is ops.DIV:
         return tl.float64 if common == tl.float64 else tl.float32
     return common if op in _PROMOTING or common is None or common in _WIDE or common.is_int() else None
@@ -129,6 +141,9 @@ def result_shape(value: KernelValue) -> tuple[int, ...]:
     if value.spelling == "slice":
         sizes = iter(shapes[0])
         return (*(1 if part is None else next(sizes, -1) for part in value.option("index")), *sizes)
+    if value.spelling == "expand_dims" and (dims := _sizes(value.option("dim"))) and len(dims) == 1:
+        at = dims[0] % (len(shapes[0]) + 1)
+        return (*shapes[0][:at], 1, *shapes[0][at:])
     if value.spelling in ("T", "trans") and len(shapes[0]) == 2 and not value.options:
         return shapes[0][::-1]
     if op is ops.MATMUL:

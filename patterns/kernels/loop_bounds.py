@@ -12,13 +12,15 @@ from collections.abc import Mapping
 from fixed_inductor.patterns.kernels.rewrite import Rewritten
 
 
-def pin_loop_bounds(kernel: Rewritten, integers: Mapping[str, int]) -> Rewritten:
+def pin_loop_bounds(kernel: Rewritten, integers: Mapping[str, object]) -> Rewritten:
     """Starts the kernel by assigning each of `integers` that heads a `for` loop the value that it has anyway."""
     definition = dataclasses.replace(kernel.original, source=kernel.source).parse()
     loops = [node for node in ast.walk(definition) if isinstance(node, ast.For)]
     names = {node.id for loop in loops for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
     # Triton makes a constexpr of 1 by itself, which a kernel may rely on.
-    bounds = {name: value for name, value in integers.items() if name in names and 1 < value < 2**31}
+    bounds = {
+        name: value for name, value in integers.items() if name in names and type(value) is int and 1 < value < 2**31
+    }
 
     first, lines = definition.body[0], kernel.source.split("\n")
     indent = lines[first.lineno - 1][: first.col_offset]

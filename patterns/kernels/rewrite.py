@@ -4,11 +4,16 @@ import ast
 import difflib
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from fixed_inductor.patterns.kernels.source import Frame, Function, Site
 from fixed_inductor.patterns.value import CannotRepair
+
+_PRIMARY = (ast.Name, ast.Call, ast.Attribute, ast.Subscript)
+#: A place in a template that is not a whole argument of a call.
+_OPERAND = re.compile(r"(?<!\()(?<!, )\{\}|\{\}(?![,)])")
 
 
 @dataclass(frozen=True)
@@ -18,16 +23,40 @@ class Edit:
     template: str
     #: Whether it only spells out what the expression meant before, so that any other edit of it takes its place.
     is_neutral: bool = False
+    #: Whether its text is no expression, so that no other edit can wrap it.
+    is_last: bool = False
 
     @property
     def replaces(self) -> bool:
         return "{}" not in self.template
 
 
+def wrap(site: Site, template: str) -> Edit:
+    """Applies a template to an expression, or to the result of an augmented assignment."""
+    template = in_scope(template, site)
+    if isinstance(site.node, ast.AugAssign):
+        variable = ast.unparse(site.node.target)
+        return Edit(site, f"{{}}; {variable} = {template.replace('{}', variable)}")
+    if not isinstance(site.node, _PRIMARY):
+        template = _OPERAND.sub("({})", template)
+    is_primary = isinstance(ast.parse(template.replace("{}", "x"), mode="eval").body, _PRIMARY)
+    return Edit(site, template if is_primary else f"({template})")
+
+
+def in_scope(text: str, site: Site) -> str:
+    """A kernel whose module has no name for `triton.language` is given `tl` when it is rebuilt."""
+    scope = site.frame.function.scope
+    if getattr(scope.get("tl"), "__name__", None) == "triton.language":
+        return text
+    aliases = [name for name, value in scope.items() if getattr(value, "__name__", None) == "triton.language"]
+    return re.sub(r"\btl\.", f"{aliases[0]}.", text) if aliases else text
+
+
 def _compose(edits: list[Edit]) -> str:
     """One template for all the edits of an expression. Each wraps those before it."""
     edits = [edit for edit in edits if not edit.is_neutral] or edits
-    templates = list(dict.fromkeys(edit.template for edit in sorted(edits, key=lambda edit: not edit.replaces)))
+    edits.sort(key=lambda edit: (not edit.replaces, edit.is_last))
+    templates = list(dict.fromkeys(edit.template for edit in edits))
     if any("{}" not in template for template in templates[1:]):
         raise CannotRepair("another repair replaces the same expression of the kernel")
     return functools.reduce(lambda inner, outer: outer.replace("{}", inner), templates)

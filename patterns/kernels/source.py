@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fixed_inductor.patterns.location import Location
 
 
@@ -32,22 +34,52 @@ class Function:
         raise UnreadableKernel("its source is not one function definition")
 
 
+#: The number of programs along each axis.
+Grid = tuple[int | torch.SymInt | None, ...]
 #: Gives the source of a `@triton.jit` function, and None for any other object.
 Reader = Callable[[object], Function | None]
 
 
 @dataclass(frozen=True)
+class Constant:
+    """What is known when the kernel is compiled: a number, a dtype, a module or a function."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a launch passes for a pointer."""
+
+    #: A fake tensor, which has the sizes and strides.
+    tensor: torch.Tensor
+    #: Whether another argument may point into the same storage.
+    is_shared: bool = False
+    #: Whether the graph allocates it, so that nothing outside can be looking at it while the kernel runs.
+    is_temporary: bool = False
+
+
+@dataclass(frozen=True)
 class Launch:
-    """What is known of one launch of a kernel before it runs."""
+    """What is known of one launch of a kernel, under one configuration of its autotuner, before it runs."""
 
     function: Function
     #: Triton's type of each argument, or a `Constant` if it is a constexpr. One that is missing here is not known.
     arguments: Mapping[str, Any]
-    #: The value of each integer argument that is not a constexpr, but is the same on every run of the graph.
-    integers: Mapping[str, int]
+    #: The value of each integer argument that is not a constexpr.
+    integers: Mapping[str, int | torch.SymInt]
     read: Reader
-    #: The number of programs along each axis, where that is the same on every run.
-    grid: tuple[int | None, ...] = ()
+    grid: Grid = ()
+    memory: Mapping[str, Memory] = field(default_factory=dict)
+    #: The calls that have been traced. Configurations share them, so that an expression is one `Site` in all.
+    frames: dict["Site | None", "Frame"] = field(default_factory=dict, repr=False)
+
+    def frame(self, function: Function, caller: "Site | None" = None) -> "Frame":
+        if caller not in self.frames:
+            self.frames[caller] = Frame(function, function.parse(), caller)
+        if self.frames[caller].function.jitted is not function.jitted:
+            raise UnreadableKernel("the autotuner chooses which function it calls")
+        return self.frames[caller]
 
 
 @dataclass(frozen=True, eq=False)

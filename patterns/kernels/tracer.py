@@ -18,39 +18,44 @@ from fixed_inductor.patterns.kernels import language
 from fixed_inductor.patterns.kernels.builder import OPAQUE, Builder, is_tritons
 from fixed_inductor.patterns.kernels.functions import Builtins, Key
 from fixed_inductor.patterns.kernels.language import Builtin
-from fixed_inductor.patterns.kernels.source import Frame, Function, Launch, Site, UnreadableKernel
-from fixed_inductor.patterns.kernels.value import Constant, KernelValue
+from fixed_inductor.patterns.kernels.source import Constant, Frame, Function, Launch, Site, UnreadableKernel
+from fixed_inductor.patterns.kernels.value import Expression, KernelValue
 from fixed_inductor.patterns.ops import Operator, Trait
 from fixed_inductor.patterns.signature import Operand
 from fixed_inductor.patterns.value import Program, reach
 
+#: Never changed in place, since each expression keeps the variables that it saw.
 Variables = dict[str, KernelValue]
 
 _KEEPS_ORDER = ops.VIEW.traits | Trait.KEEPS_ORDER
 _KEEPS_PLACE = _KEEPS_ORDER | Trait.KEEPS_PLACE
 
 
-def trace(kernel: Program, launch: Launch) -> list[KernelValue]:
-    """Every value that the kernel computes, in program order."""
-    graph, frame = Builder(kernel), Frame(launch.function, launch.function.parse())
-    variables = {}
-    for name in _parameters(frame.tree):
-        argument = launch.arguments.get(name)
-        if isinstance(argument, Constant):
-            variables[name] = graph.constant(argument.value)
-        else:
-            variables[name] = graph.argument(name, argument, launch.integers.get(name))
+def trace(kernel: Program, launch: Launch) -> tuple[list[KernelValue], dict[Site, Expression]]:
+    """Every value that the kernel computes, in program order, and what each of its expressions gave."""
+    graph, frame = Builder(kernel), launch.frame(launch.function)
+    variables = {x.arg: graph.argument(x.arg, launch, _says_constexpr(x.annotation)) for x in _parameters(frame.tree)}
     graph.emit(ops.OUTPUT, [_Call(graph, launch, frame, variables).run()])
-    return graph.finish()
+    return graph.finish(), graph.expressions
 
 
-def _parameters(definition: ast.FunctionDef) -> list[str]:
-    signature = definition.args
-    return [parameter.arg for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs)]
+def _parameters(definition: ast.FunctionDef) -> list[ast.arg]:
+    return [*definition.args.posonlyargs, *definition.args.args, *definition.args.kwonlyargs]
+
+
+def _says_constexpr(annotation: ast.expr | None) -> bool:
+    return annotation is not None and "constexpr" in ast.unparse(annotation)
 
 
 def _assigned(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _is_whole_or_new_axis(index: ast.expr) -> bool:
+    match index:
+        case ast.Slice(lower=None, upper=None, step=None) | ast.Constant(value=None):
+            return True
+    return False
 
 
 def _depends_on_an_integer_argument(value: KernelValue) -> bool:
@@ -66,12 +71,19 @@ class _Call:
         self.launch = launch
         self.frame = frame
         self.variables = variables
-        self.locals = _assigned(frame.tree)
         self.returns: list[KernelValue] = []
+        #: Variables that a loop defined. Only Triton's interpreter lets later code read them.
+        self.expired: Variables = {}
+
+    @functools.cached_property
+    def locals(self) -> set[str]:
+        return _assigned(self.frame.tree)
 
     def run(self) -> KernelValue:
+        conditions = self.graph.conditions
         if self.block(self.frame.tree.body) or not self.returns:
             self.returns.append(self.graph.constant(None))
+        self.graph.conditions = conditions
         return self.graph.merge(self.returns)
 
     def emit(
@@ -89,11 +101,11 @@ class _Call:
             case ast.Assign(targets=targets, value=value):
                 result = self.evaluate(value)
                 for target in targets:
-                    self.assign(target, result)
+                    self.assign(target, result, value)
             case ast.AnnAssign(target=target, annotation=annotation, value=ast.expr() as value):
-                self.assign(target, self.evaluate(value), constexpr="constexpr" in ast.unparse(annotation))
+                self.assign(target, self.evaluate(value), value, constexpr=_says_constexpr(annotation))
             case ast.AugAssign(target=target, op=operator, value=value):
-                self.assign(target, self.operate(operator, [target, value], node))
+                self.assign(target, self.note(node, self.operate(operator, [target, value], node)))
             case ast.Expr(value=value):
                 self.evaluate(value)
             case ast.Assert(test=value):
@@ -118,17 +130,22 @@ class _Call:
                 raise UnreadableKernel(f"the {type(node).__name__} statement on line {line} is not understood")
         return True
 
-    def assign(self, target: ast.expr, value: KernelValue, constexpr: bool = False) -> None:
+    def assign(
+        self, target: ast.expr, value: KernelValue, source: ast.expr | None = None, constexpr: bool = False
+    ) -> None:
         match target:
             case ast.Name(id=name):
                 # Triton turns a number into a tensor when it is assigned.
                 if not constexpr and (dtype := language.scalar_type(value.known)):
-                    value = self.graph.emit(ops.VIEW, [value], type=dtype, traits=_KEEPS_PLACE)
-                self.variables[name] = value
+                    site = None if source is None else Site(self.frame, source)
+                    value = self.graph.emit(ops.VIEW, [value], site, type=dtype, traits=_KEEPS_PLACE)
+                self.variables = {**self.variables, name: value}
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 for index, part in enumerate(parts):
                     if value.op is ops.TUPLE and len(value.inputs) == len(parts):
-                        self.assign(part, value.inputs[index])
+                        self.assign(
+                            part, value.inputs[index], source.elts[index] if isinstance(source, ast.Tuple) else None
+                        )
                     else:
                         self.assign(part, self.emit(OPAQUE, [value], part, label=index))
             case ast.Subscript(value=owner) | ast.Attribute(value=owner):
@@ -140,23 +157,31 @@ class _Call:
         test = self.evaluate(node.test)
         if test.constant:
             return self.block(node.body if test.known else node.orelse)
-        self.emit(OPAQUE, [test], node.test)
+        unknown = self.emit(OPAQUE, [test], node.test)
         before, outcomes = self.variables, []
-        for body in (node.body, node.orelse):
-            self.variables = dict(before)
+        around, returns, survivors = self.graph.conditions, len(self.returns), []
+        for body, outcome in ((node.body, True), (node.orelse, False)):
+            self.variables, self.graph.conditions = before, (*around, (test, outcome))
             if self.block(body):
                 outcomes.append(self.variables)
+                survivors.append(self.graph.conditions)
             # Triton requires a variable to keep its type through a branch, even if nothing reads it afterwards.
             for name, value in before.items():
-                self.graph.merge([value, self.variables.get(name, value)])
-        names = dict.fromkeys(name for outcome in outcomes for name in outcome)
-        self.variables = {name: self.graph.merge([each[name] for each in outcomes if name in each]) for name in names}
+                if self.variables.get(name, value) is not value:
+                    self.graph.merge([value, self.variables[name]])
+        # After an early return, the rest of the function is conditional too.
+        after_both = around if len(self.returns) == returns else (*around, (unknown, True))
+        self.graph.conditions = survivors[0] if len(survivors) == 1 else after_both
+        first, last = (outcomes[0], outcomes[-1]) if outcomes else ({}, {})
+        merged = {name: self.graph.merge([x, last[name]]) for name, x in first.items() if last.get(name, x) is not x}
+        self.variables = first | last | merged
         return bool(outcomes)
 
     def loop(self, node: ast.For | ast.While) -> None:
         """Traces the body once, with a "loop" for each variable that it carries."""
         before, values, returns = self.variables, len(self.graph.values), len(self.returns)
         types = {name: before[name].type for name in sorted(_assigned(node) & before.keys())}
+        around = self.graph.loops
         while True:
             carried = {
                 name: self.graph.emit(ops.LOOP, [before[name]], type=types[name], label=object()) for name in types
@@ -164,11 +189,13 @@ class _Call:
             self.variables = before | carried
             if isinstance(node, ast.For):
                 index = self.evaluate(node.iter)
-                is_counter = index.op is ops.LOOP_INDEX
-                self.assign(node.target, index if is_counter else self.emit(OPAQUE, [index], node.iter, label=node))
+                index = index if index.op is ops.LOOP_INDEX else self.emit(OPAQUE, [index], node.iter, label=node)
+                self.assign(node.target, index)
             else:
-                self.emit(OPAQUE, [self.evaluate(node.test)], node.test)
+                index = self.emit(OPAQUE, [self.evaluate(node.test)], node.test)
+            self.graph.loops = (*around, index)
             self.block(node.body)
+            self.graph.loops = around
             after = before | self.variables
             # An unrolled loop may change a variable's type. The body is then traced again without that knowledge.
             changed = [name for name, dtype in types.items() if dtype and after[name].type != dtype]
@@ -178,11 +205,20 @@ class _Call:
             del self.graph.values[values:], self.returns[returns:]
         for name, variable in carried.items():
             variable.call.operands.append(Operand(after[name], None))
-        self.variables = after | carried
+            variable.loops = (*around, index)
+        self.expired |= after
+        self.variables = (after if index.spelling == "static_range" else before) | carried
 
     # Expressions.
 
     def evaluate(self, node: ast.expr) -> KernelValue:
+        return self.note(node, self.compute(node))
+
+    def note(self, node: ast.expr | ast.stmt, value: KernelValue) -> KernelValue:
+        self.graph.expressions[Site(self.frame, node)] = Expression(value, self.variables)
+        return value
+
+    def compute(self, node: ast.expr) -> KernelValue:
         match node:
             case ast.Constant(value=known):
                 return self.graph.constant(known)
@@ -224,7 +260,7 @@ class _Call:
     def subscript(self, node: ast.Subscript) -> KernelValue:
         value = self.evaluate(node.value)
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        if value.op is not ops.TUPLE and all(ast.unparse(part) in (":", "None") for part in parts):
+        if value.op is not ops.TUPLE and all(map(_is_whole_or_new_axis, parts)):
             index = tuple(slice(None) if isinstance(part, ast.Slice) else None for part in parts)
             return self.emit(ops.VIEW, [value], node, spelling="slice", options={"index": index}, traits=_KEEPS_ORDER)
         position = self.evaluate(node.slice)
@@ -233,9 +269,9 @@ class _Call:
         return self.emit(OPAQUE, [value, position], node)
 
     def look_up(self, name: str) -> KernelValue:
-        if name in self.variables:
-            return self.variables[name]
-        if name in self.frame.function.scope:
+        if value := self.variables.get(name) or self.expired.get(name):
+            return value
+        with contextlib.suppress(KeyError):
             return self.graph.constant(self.frame.function.scope[name])
         if name in ("range", "float", "int", "min", "max") and name not in self.locals:
             return self.graph.constant(Builtin({"min": "minimum", "max": "maximum"}.get(name, name)))
@@ -303,8 +339,8 @@ class _Call:
         return result or self.emit(OPAQUE, [callee, *values.values()], node, label=node)
 
     def inline(self, helper: Function, values: Mapping[Key, KernelValue], node: ast.Call) -> KernelValue | None:
-        frame = Frame(helper, helper.parse(), Site(self.frame, node.func))
-        signature, parameters = frame.tree.args, _parameters(frame.tree)
+        frame = self.launch.frame(helper, Site(self.frame, node.func))
+        signature, parameters = frame.tree.args, [x.arg for x in _parameters(frame.tree)]
         if signature.vararg or any(call.frame.function.jitted is helper.jitted for call in frame.callers):
             return None
         call = _Call(self.graph, self.launch, frame, {})
@@ -313,7 +349,7 @@ class _Call:
             default = next((value for parameter, value in defaults.items() if parameter.arg == name), None)
             if not (value := values.get(index) or values.get(name) or (default and call.evaluate(default))):
                 return None
-            call.variables[name] = value
+            call.variables = {**call.variables, name: value}
         return call.run()
 
     def builtin(
@@ -323,6 +359,4 @@ class _Call:
             with contextlib.suppress(ValueError, OverflowError):
                 return self.graph.constant(getattr(builtins, name)(values[0].known))
         sites = {key: Site(self.frame, argument) for key, argument in arguments.items()}
-        return Builtins(self.graph, self.launch.read, self.launch.grid).call(
-            name, values, sites, Site(self.frame, node)
-        )
+        return Builtins(self.graph, self.launch).call(name, values, sites, Site(self.frame, node))

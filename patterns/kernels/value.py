@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from fixed_inductor.patterns.kernels.source import Site
+from fixed_inductor.patterns.kernels.source import Constant, Memory, Site
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.value import Call, Input, Program, Value
 
@@ -21,11 +20,11 @@ _DTYPES |= {f"{u}int{bits}": getattr(torch, f"{u}int{bits}") for u in ("", "u") 
 UNKNOWN_SHAPE = (-1,) * 9
 
 
-@dataclass(frozen=True)
-class Constant:
-    """What is known when the kernel is compiled: a number, a dtype, a module or a function."""
+class Expression(NamedTuple):
+    """What a site gave, and what each variable held there."""
 
-    value: object
+    value: KernelValue
+    variables: Mapping[str, KernelValue]
 
 
 class KernelValue(Value):
@@ -37,13 +36,14 @@ class KernelValue(Value):
         self.type: Any = None
         self.block: tuple[int, ...] = ()
         self.constant: Constant | None = None
-        #: For an argument: its name, and its value if that is an integer that the graph fixes.
+        #: Whether Triton computes it while compiling, though its value is not known here.
+        self.is_constexpr = False
+        #: For an argument: its name, and its value if that is an integer or a tensor.
         self.parameter: str | None = None
-        self.integer: int | None = None
+        self.integer: int | torch.SymInt | None = None
+        self.memory: Memory | None = None
         #: The expression that names its dtype, where the source has one.
         self.dtype_site: Site | None = None
-        #: The expression whose type it takes, for a sum that names none.
-        self.operand_site: Site | None = None
         #: Values with one number are computed alike, and differ at most in shape.
         self.number = 0
         self.readers: list[KernelValue] = []
@@ -79,6 +79,11 @@ class KernelValue(Value):
     @property
     def is_in_source(self) -> bool:
         return self.site is not None
+
+    @property
+    def is_inserted(self) -> bool:
+        """Whether a repair has widened it."""
+        return self in self.flow.widened
 
     @property
     def example(self) -> Any:

@@ -12,7 +12,8 @@ from fuzz.generators import GENERATORS
 PROGRAMS, SEED = int(os.environ.get("FUZZ_PROGRAMS", "20")), int(os.environ.get("FUZZ_SEED", "0"))
 #: The other programs run their repaired graphs eagerly, which takes a twentieth of the time.
 COMPILED_SHARE = 10
-RULES = [rule.name for rule in builtin_rules()]
+#: A rule that reads only Triton kernels has no graph to be planted in.
+RULES = [rule.name for rule in builtin_rules() if rule.anchors or rule.subscribes]
 
 
 def test_every_rule_has_a_generator():

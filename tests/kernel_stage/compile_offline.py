@@ -1,6 +1,9 @@
 """Checks the repaired kernels against Triton's front end and Inductor's cache keys, neither of which needs a GPU."""
 
+import importlib
+import pkgutil
 import re
+from unittest import mock
 
 import torch
 import triton
@@ -9,8 +12,9 @@ from torch._inductor.codecache import FxGraphHashDetails
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fixed_inductor.passes.adapters import kernel_launch
 from fixed_inductor.passes.adapters.ttir import build_ttir
-from kernel_stage import defective
+from kernel_stage import defective, rules
 from kernel_stage.support import arguments_for, close_rows, graph_of, launched_by, review_of, reviewed
 from kernel_stage.test_stage import Rewrites
 
@@ -72,9 +76,21 @@ def check_a_bad_edit():
     assert [(gap.kind, "Triton refuses" in gap.reason) for gap in review.gaps] == [("rule failure", True)]
 
 
+def check_each_rules_repairs():
+    names = [module.name for module in pkgutil.iter_modules(rules.__path__) if module.name.startswith("test_")]
+    for name in names:
+        for label, case in importlib.import_module(f"{rules.__name__}.{name}").DEFECTS.items():
+            with mock.patch.object(kernel_launch, "build_ttir", wraps=kernel_launch.build_ttir) as front_end:
+                findings = case.scan()
+            assert findings and not findings.not_analysed, (label, findings)
+            # The original is built only if its copy was refused.
+            assert all(call.args[0].fn.__qualname__.startswith("repaired.") for call in front_end.mock_calls), label
+
+
 if __name__ == "__main__":
     check_types()
     check_loop_bounds()
     check_options()
     check_cache_keys()
     check_a_bad_edit()
+    check_each_rules_repairs()

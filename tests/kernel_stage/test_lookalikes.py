@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kernel_stage import defective
 from kernel_stage.defective import row
-from kernel_stage.support import arguments_for, close_rows, reviewed
+from kernel_stage.support import arguments_for, centred, close_rows, output_of, reviewed
 
 LOOKALIKES = []
 
@@ -246,7 +246,6 @@ def difference_of_unknown_type(x_ptr, out_ptr, N: tl.constexpr):
     ("kernel", "doubt"),
     [
         (mean_of_other_data, "other data"),
-        (shares_a_variable_with_loaded_data, "types"),
         (difference_of_unknown_type, "types"),
     ],
 )
@@ -255,3 +254,10 @@ def test_doubtful_match_is_reported_and_left_alone(kernel, doubt):
     (finding,) = review.findings
     assert launched is kernel
     assert not finding.fixed and doubt in finding.message
+
+
+def test_loaded_data_that_shares_the_variable_is_widened_with_it():
+    kernel, x = shares_a_variable_with_loaded_data, close_rows(torch.float16)
+    repaired, _ = reviewed(kernel, arguments_for(kernel, x))
+    assert torch.equal(output_of(repaired, arguments_for(kernel, x)), centred(x))
+    assert torch.equal(output_of(repaired, arguments_for(kernel, x, n=1)), x.double())

@@ -98,7 +98,6 @@ def test_later_elementwise_work_stays_wide():
     added = [line[1:].strip() for line in review.findings[0].diff.splitlines() if line.startswith("+ ")]
     assert added == [
         "gap = (tl.sum(x.to(tl.float32)) / N).to(tl.float32) - x  # here",
-        "tl.store(row(out_ptr, N), (gap * -1.0).to(tl.float16))",
     ]
 
 

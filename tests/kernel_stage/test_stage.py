@@ -137,13 +137,13 @@ def test_autotuner_heuristics_and_hooks_are_kept():
     assert kernel.fn is heuristics and heuristics.fn is inner
 
 
-def test_tuned_constexpr_is_known_only_if_all_configs_agree():
+def test_a_statistic_that_another_configuration_stores_is_only_reported():
     def findings(*choices):
         configs = [triton.Config({"SAVE": choice}) for choice in choices]
         return review_of(launch_of(triton.autotune(configs, key=[])(stored_in_a_branch_not_taken))).findings
 
-    assert findings(False, False)
-    assert not findings(False, True)
+    assert [finding.fixed for finding in findings(False, False)] == [True]
+    assert [finding.fixed for finding in findings(False, True)] == [False]
 
 
 def test_ignore_comment():

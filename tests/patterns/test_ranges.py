@@ -56,6 +56,7 @@ PROGRAMS = {
     "rounding": lambda x, y: (x.round(), x.floor(), x.ceil(), x.trunc(), x // y, x.div(y, rounding_mode="trunc")),
     "residues": lambda x, y: (x % y, x.fmod(y), ints(x) % (ints(y) | 1), ints(x).fmod(ints(y) | 1), ints(x) // 3),
     "bits": lambda x, y: (ints(x) & ints(y), ints(x) | ints(y), ints(x) ^ ints(y), ints(x) >> (ints(y) & 7)),
+    "shift left": lambda x, y: ints(x) << (ints(y) & 7),
     "casts": lambda x, y: (ints(x), ints(x).byte(), ints(x).char() * 3, x.bool(), x.bfloat16(), x.half(), x.float()),
     "FP8": lambda x, y: [x.to(t).float() for t in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)],
     "limits": lambda x, y: (x.clamp(y), x.clamp(-y, y), x.relu(), F.relu6(x), x.maximum(y), x.minimum(y)),
@@ -67,6 +68,8 @@ PROGRAMS = {
     "other moves": lambda x, y: (x.masked_scatter(y > 0, y), torch.meshgrid(x[0], y[0], indexing="ij")[1].neg()),
     "shuffled": lambda x, y: F.pixel_shuffle(x.view(4, 2, 2), 2),
     "through our op": lambda x, y: torch.ops.fixed_inductor.with_gradient(x, y),
+    "through gates": lambda x, y: torch.ops.fixed_inductor.close_gate(torch.ops.fixed_inductor.open_gate(x)[0], y),
+    "a filled diagonal": lambda x, y: x.clone().fill_diagonal_(50),
     "written": written,
     "assigned": assigned,
     "extremes": lambda x, y: (x.amax(1), x.amin(), x.aminmax()[0], x.median(), x.topk(2)[0], x.sort()[0], x.max(1)[1]),
@@ -190,6 +193,7 @@ def counting(out_ptr, start, end):
     tl.store(out_ptr + 64 + tl.program_id(0) * 4, picked)
     tl.store(out_ptr + 64 + tl.program_id(0) * 4 + 1, low)
     tl.store(out_ptr + 64 + tl.program_id(0) * 4 + 2, high)
+    tl.store(out_ptr + 64 + tl.program_id(0) * 4 + 3, tl.cdiv(tl.program_id(0) + 5, 3))
 
 
 def kernel_ranges(start, end, programs):
@@ -202,9 +206,10 @@ def test_loops_branches_and_program_ids(seed):
     rng = random.Random(seed)
     start, turns, programs = rng.randint(-9, 9), rng.randint(1, 9), rng.randint(1, 3)
     kernel = kernel_ranges(start, start + turns, programs)
-    index, picked, low, high = (store.operands[1] for store in kernel if store.op is ops.STORE)
+    index, picked, low, high, blocks = (store.operands[1] for store in kernel if store.op is ops.STORE)
     assert_sound(index, range(start, start + turns))
     assert_sound(picked, [-programs, *range(1, programs)])
+    assert_sound(blocks, [-(-(program + 5) // 3) for program in range(programs)])
     assert_sound(low, [1.0, 0.25])
     assert_sound(high, [0.5 + turn for turn in range(turns + 1)])
     assert (facts.range(low).high, facts.range(high).low, facts.range(picked).high) == (1, 0.5, programs - 1)

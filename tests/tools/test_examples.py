@@ -66,9 +66,9 @@ def test_custom_rule(output_of):
     assert output_of("custom_rule") == "eager: 0\nfixed-inductor: 1e-10\n"
 
 
-def test_the_demo_has_every_rule():
+def test_the_demo_has_every_rule_that_reads_graphs():
     demo = runpy.run_path(str(EXAMPLES / "demo.py"))
-    assert sorted(demo["CASES"]) == [rule.name for rule in builtin_rules()]
+    assert sorted(demo["CASES"]) == [rule.name for rule in builtin_rules() if rule.anchors or rule.subscribes]
     with pytest.raises(SystemExit, match="unknown rule 'nope'"):
         demo["main"](["nope"])
 

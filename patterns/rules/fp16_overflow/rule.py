@@ -31,6 +31,7 @@ from fixed_inductor.patterns import (
 from fixed_inductor.patterns.rules.fp16_overflow.attention import Attention
 from fixed_inductor.patterns.rules.fp16_overflow.contraction import Contraction
 from fixed_inductor.patterns.rules.fp16_overflow.fusion import fuse
+from fixed_inductor.patterns.rules.fp16_overflow.kernel_form import judge_product
 from fixed_inductor.patterns.rules.fp16_overflow.scores import Scores, within_range
 
 _LARGEST = torch.finfo(torch.float16).max
@@ -62,12 +63,16 @@ class Fp16Overflow(Rule):
     **Left alone.** A large value that something else reads; a result that is tested for infinity, or that saturates
     in an `exp` or a `tanh`; values known to be small, such as probabilities and masks; a mere halving; a matmul with
     a weight, which is a layer and not a statistic.
+
+    **In a Triton kernel** it finds an fp16 square that is then divided or widened, or any product that is widened for
+    a sum, and computes it in fp32. A `tl.dot` and a factor that is cast down on purpose are left alone.
     """
 
     name = "fp16-overflow"
     fails_when = "large"
     advice = "compute it in float32, or apply the scale first"
     pattern = Op(_MAKES_LARGE, dtype=[torch.float16])
+    kernel_pattern = Op(ops.MUL, dtype=[torch.float16])
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         if inverse := _inverse_applied_last(match.root):
@@ -80,6 +85,9 @@ class Fp16Overflow(Rule):
             return None
         fusion = Repair("the attention runs as one fused call, with its scores in float32", partial(fuse, attention))
         return dataclasses.replace(verdict, remedy=fusion)
+
+    def judge_kernel(self, match: Match, facts: Facts) -> Verdict:
+        return judge_product(match.root)
 
 
 def _judge(value: Value) -> Verdict:

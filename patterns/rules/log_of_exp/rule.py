@@ -53,6 +53,7 @@ class LogOfExp(Rule):
     """
 
     name = "log-of-exp"
+    fails_when = "small"
     advice = "use F.logsigmoid, F.log_softmax, F.softplus, torch.logsumexp, torch.expm1 or torch.xlogy"
     pattern = (
         Op(_BASES) | _P * _LOGARITHM | Op(ops.MATMUL, _P, _LOGARITHM) | Op(ops.MATMUL, _LOGARITHM, _P) | Op(ops.KL_DIV)

@@ -28,6 +28,7 @@ from fixed_inductor.patterns import (
     substitute,
 )
 from fixed_inductor.patterns.rules.masked_infinity.hazards import EXPONENTIALS, exposure, hazard, is_gated, is_root
+from fixed_inductor.patterns.rules.masked_infinity.kernel_form import PATTERN, judge_exponential
 from fixed_inductor.patterns.rules.masked_infinity.masks import are_related, masks_of
 
 _EXPOSED = Var("x", lambda value: exposure(value) & Failure.NON_FINITE)
@@ -61,11 +62,16 @@ class MaskedInfinity(Rule):
     earlier mask; log-probabilities; an operand made of weights and positions alone; a `where` or a clamp that no
     gradient passes; a product that is tested for NaN. Masked exponentials that are summed for a logarithm or a
     division are left to `log-of-exp` and `unshifted-softmax`.
+
+    **In a Triton kernel** it finds `exp(a - b) * mask`, which becomes a selection; a running maximum that starts at
+    -inf and is subtracted while a row may still be all -inf, which then shifts by 0; and `log(1 + exp(x))`, which gets
+    a threshold. A `tl.where` after the `exp`, a causal mask under a running maximum, and a sigmoid are left alone.
     """
 
     name = "masked-infinity"
     advice = "mask or clamp the operand of the exp, root or logarithm as well as its result"
     pattern = _PRODUCT | _SELECTION | Op(_LIMITS, _EXPOSED)
+    kernel_pattern = PATTERN
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         discard, x = match.root, match["x"]
@@ -96,6 +102,9 @@ class MaskedInfinity(Rule):
         problem = f"where {first.op} {event} in elements that are then discarded, the "
         problem += "result is NaN" if spoiling else "gradient is NaN"
         return Defect(first, problem, Repair("those elements give 0 and a zero gradient", repair), [discard, *culprits])
+
+    def judge_kernel(self, match: Match, facts: Facts) -> Verdict:
+        return judge_exponential(match)
 
 
 def _cuts_off(limit: Value, x: Value) -> bool:

@@ -19,9 +19,8 @@ from fixed_inductor.patterns import (
     stored,
     widen,
 )
+from fixed_inductor.patterns.rules.narrow_accumulator.kernel_form import FEW, judge_total
 
-#: So many roundings cost about one unit in the last place, since they do not all go one way.
-FEW = 16
 _ADDITIONS = (ops.ADD, ops.SUB, ops.SCALED_ADD, ops.SCALED_SUB, ops.ADDCMUL)
 _SCATTERS = (ops.INDEX_ADD, ops.SCATTER_ADD, ops.SCATTER_REDUCE, ops.INDEX_PUT_ADD)
 
@@ -44,17 +43,25 @@ class NarrowAccumulator(Rule):
     **Left alone.** Up to 16 terms for each element; a residual stream, a compensated sum or any other total that is
     read on the way; terms that a router has weighted, most of which are 0; whole numbers that the dtype holds; a
     running count of a mask, which is for `narrow-integers` and `narrow-positions` to judge.
+
+    **In a Triton kernel** it finds a 16-bit `tl.sum`, `tl.cumsum` or running total, and 16-bit atomic adds to an
+    address that repeats. For those the graph passes an fp32 buffer, if the tensor is its own. A `tl.dot`, a sum that
+    picks one lane, one addition for each address, and terms that are cast down on purpose are left alone.
     """
 
     name = "narrow-accumulator"
     advice = "keep the total in float32, and cast it once at the end"
     pattern = Op(_ADDITIONS) | Op((ops.CUMSUM, *_SCATTERS), dtype=HALF)
+    kernel_pattern = Op((ops.SUM, ops.CUMSUM, ops.ADD, ops.SUB, ops.ATOMIC), dtype=HALF)
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         total = match.root
         if total.op in _ADDITIONS:
             return _judge_loop(total)
         return _judge_running_sum(total) if total.op is ops.CUMSUM else _judge_scatter(total)
+
+    def judge_kernel(self, match: Match, facts: Facts) -> Verdict:
+        return judge_total(match.root)
 
 
 def _defect(at: Value, dtype: torch.dtype | None, region: list[Value]) -> Defect:

@@ -33,9 +33,12 @@ def judge_rounding(value: Value) -> Verdict:
         return LeftAlone("the rounded statistic has another use, so the subtraction must match it")
 
     dtype = str(value.dtype).removeprefix("torch.")
-    problem = f"a Triton kernel rounds the result of a reduction to {dtype} and then only subtracts it"
+    when, dtype = ("if its pointers are 16 bits wide, ", "that precision") if value.flow.is_supposed else ("", dtype)
+    problem = f"{when}a Triton kernel rounds the result of a reduction to {dtype} and then only subtracts it"
     remedy: Repair | str = "it is subtracted from other data than it was computed from, so no digits need cancel"
-    if any(_arrays(value) & _arrays(data) for data in differences.values()):
+    if value.flow.has_other_paths:
+        remedy = "another configuration of the autotuner runs other code, which may use the rounded statistic"
+    elif any(_arrays(value) & _arrays(data) for data in differences.values()):
         outcome = "this graph launches a copy of the kernel that subtracts in float32"
         remedy = Repair(outcome, lambda: keep_in_fp32(rounded, differences))
     return Defect(value, problem, remedy, [*rounded, *differences])
@@ -45,7 +48,7 @@ def judge_rounding(value: Value) -> Verdict:
 
 
 def _is_total(value: Value) -> bool:
-    return value.op in (ops.SUM, ops.CUMSUM)
+    return value.op in (ops.SUM, ops.CUMSUM) and not facts.has_one_term(value.operand)
 
 
 def _rounds_statistic(value: Value) -> bool:

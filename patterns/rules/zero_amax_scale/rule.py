@@ -1,6 +1,3 @@
-import math
-from typing import NamedTuple
-
 import torch
 
 from fixed_inductor.patterns import (
@@ -20,22 +17,14 @@ from fixed_inductor.patterns import (
     insert,
     ops,
     paths,
-    reach,
     repeat,
     replace,
     replay,
     set_operand,
-    stored,
 )
+from fixed_inductor.patterns.rules.zero_amax_scale.kernel_form import judge_quotient
+from fixed_inductor.patterns.rules.zero_amax_scale.maximum import moves, zero_with_maximum
 
-_X = Var("x")
-_MAX, _MIN = Op(ops.AMAX, _X), Op(ops.AMIN)
-_TOP = _MAX | Op(ops.ABS, _MAX) | Op((ops.CLAMP, ops.MAXIMUM), _MAX, 0)
-_BOTTOM = _MIN | Op(ops.CLAMP, _MIN, Var(), 0) | Op(ops.MINIMUM, _MIN, 0)
-_ABS_MAX = Op(ops.AMAX, Op(ops.ABS, _X)) | Op(ops.MAXIMUM, _TOP, -_BOTTOM | Op(ops.ABS, _BOTTOM))
-_ROUNDED_LOG = Op(ops.ROUND, Op(ops.LOG2, _X))
-_EXPONENT = _ROUNDED_LOG | _ROUNDED_LOG + Var() | _ROUNDED_LOG - Var()
-_POWER_OF_TWO = Op(ops.EXP2, _EXPONENT) | Op(ops.POW, 2, _EXPONENT)
 _SCALE = Var("scale")
 
 
@@ -43,7 +32,7 @@ class ZeroAmaxScale(Rule):
     """A scale taken from `amax(abs(x))` is zero for an all-zero row, and is divided by.
 
     The row becomes NaN. Padding, dead ReLUs and zero-initialised adapters all make such rows. torchao 0.18 does this
-    in its float8 quantizer.
+    in its float8 quantizer, and in its blockwise Triton kernels.
 
     ```python
     scale = x.abs().amax(-1, keepdim=True) / 448
@@ -55,17 +44,19 @@ class ZeroAmaxScale(Rule):
 
     **Left alone.** A scale that is already guarded, before or after the division; a maximum with no `abs`; a ratio of
     something else to the maximum, such as a relative error; an infinite inverse that loses a `min` or a clamp, or that
-    scales nothing; a result that is tested for NaN or reduced by a NaN-aware op.
+    scales nothing; a result that is tested for NaN or reduced by a NaN-aware op. In a Triton kernel: a NaN that meets
+    only comparisons, or a clamp, which drops it there.
     """
 
     name = "zero-amax-scale"
     fails_when = "small"
     advice = "divide by torch.where(scale == 0, 1, scale), or clamp the maximum from below"
     pattern = Op(ops.DIV, Var("numerator"), _SCALE) | Op(ops.RECIPROCAL, _SCALE) | Op(ops.POW, _SCALE, -1)
+    kernel_pattern = Op(ops.DIV, Var("numerator"), _SCALE)
 
     def judge(self, match: Match, facts: Facts) -> Verdict:
         quotient, scale = match.root, match["scale"]
-        if (maximum := _zero_with_maximum(scale)) is None:
+        if (maximum := zero_with_maximum(scale)) is None:
             return None
         factors = facts.product(match["numerator"]).numerator if "numerator" in match else []
         dividends = [factor for factor in factors if facts.sampled_value(factor) is None]
@@ -88,52 +79,8 @@ class ZeroAmaxScale(Rule):
         problem = "a scale from the largest magnitude is zero for an all-zero row, and dividing by it gives NaN"
         return Defect(quotient, problem, Repair("a scale of exactly zero divides as 1", repair), maximum.steps)
 
-
-class _Maximum(NamedTuple):
-    """The largest magnitude of `tensors`, and the `steps` from there to a scale."""
-
-    tensors: tuple[Value, ...]
-    steps: tuple[Value, ...]
-
-    def is_taken_of(self, value: Value) -> bool:
-        """Whether `value` is one of the tensors, a part or a factor of one, or the maximum of a part."""
-        source = paths.origin(value, lambda step: _moves(step) or step.op in (ops.ABS, ops.NEG))
-        wholes = reach(self.tensors, lambda x: x.data if _moves(x) or x.has(Trait.JOINS | Trait.SCALES) else ())
-        return any(paths.same_elements(source, whole) for whole in (*wholes, *self.steps))
-
-
-def _moves(value: Value) -> bool:
-    return paths.rearranges(value) or value.op is ops.PAD
-
-
-@stored
-def _zero_with_maximum(value: Value) -> _Maximum | None:
-    """The maximum that `value` is zero with."""
-    if not value.is_float or value.dtype == torch.float8_e8m0fnu:
-        return None
-    if value.op is ops.NORM and facts.sampled_value(value.read(value.option("p"))) == math.inf:
-        return _Maximum((value.operand,), (value,))
-    if value.op in (ops.AMAX, ops.MAXIMUM) and (match := _ABS_MAX.match(value)):
-        return _Maximum((paths.origin(match["x"], lambda step: step.op is ops.AMINMAX),), match.inner)
-    if value.op is ops.MAXIMUM or value.has(Trait.JOINS):
-        found = list(filter(None, map(_zero_with_maximum, value.operands)))
-        found = found if len(found) == len(value.operands) else []
-    else:
-        found = list(filter(None, map(_zero_with_maximum, _zero_with(value))))[:1]
-    tensors, steps = (tuple(dict.fromkeys(x for maximum in found for x in maximum[field])) for field in (0, 1))
-    return _Maximum(tensors, (*steps, value)) if found else None
-
-
-def _zero_with(value: Value) -> list[Value]:
-    """The operands that each make `value` zero by being zero."""
-    op = value.computes
-    if op in (ops.MUL, ops.MINIMUM, ops.COPY) or (op is ops.MUTATED and len(value.operands) == 1):
-        return value.data
-    if op in (ops.EXP2, ops.POW) and (match := _POWER_OF_TWO.match(value)):
-        return [match["x"]]
-    has_no_floor = op is ops.CLAMP and facts.range(value.operands[1]).high <= 0
-    keeps_zero = paths.rearranges(value) or has_no_floor or op in (ops.CAST, ops.DIV, ops.AMAX, ops.ABS, ops.SQRT)
-    return [value.operand] if keeps_zero else []
+    def judge_kernel(self, match: Match, facts: Facts) -> Verdict:
+        return judge_quotient(match.root)
 
 
 def _is_multiplier(inverse: Value) -> bool:
@@ -141,7 +88,7 @@ def _is_multiplier(inverse: Value) -> bool:
 
     def rescales(step: Value) -> bool:
         is_constant_scale = facts.sampled_scale(step) is not None and step.numel == inverse.numel
-        return is_constant_scale or _moves(step) or step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.CAST
+        return is_constant_scale or moves(step) or step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.CAST
 
     def scales(reader: Value, operand: Value) -> bool:
         if _inverts(reader, operand):

@@ -1,0 +1,1 @@
+from fixed_inductor.patterns.rules.stray_lanes.rule import StrayLanes as StrayLanes

@@ -30,6 +30,7 @@ ORDER = [
     "base",
     "report",
     "passes.pipeline",
+    "passes.lint",
     "passes.cache",
     "passes.stages",
     "passes.driver",

@@ -11,12 +11,13 @@ from fixed_inductor.cli import config, manual
 from fixed_inductor.cli.diagnose import Diagnose
 from fixed_inductor.cli.errors import UsageError
 from fixed_inductor.cli.gate import Command
+from fixed_inductor.cli.lint import Lint
 from fixed_inductor.cli.run import Run
 from fixed_inductor.cli.scan import Scan
 from fixed_inductor.patterns import builtin_rules
 from fixed_inductor.report import printable
 
-_CHECKING: list[Command] = [Run(), Scan(), Diagnose()]
+_CHECKING: list[Command] = [Run(), Scan(), Diagnose(), Lint()]
 
 
 class _Parser(argparse.ArgumentParser):

@@ -170,7 +170,7 @@ def test_paths_are_escaped(run):
         (["run", "--ignore", "nope", "train.py"], "unknown rule 'nope'"),
         (["run", "--output", "absent/found.json", "train.py"], "cannot write"),
         (["run", "--output", "train.py", "data"], "would overwrite"),
-        (["rule", "nope"], "the rules are embedding-recast, "),
+        (["rule", "nope"], "the rules are assumed-strides, "),
     ],
 )
 def test_a_mistake_gets_one_line(run, capfd, command, message):

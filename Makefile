@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 TORCH ?= torch
+MARKS ?= not slow
 TORCH_RELEASES := 2.11 2.14 2.16
 BIN := $(VENV)/bin
 
@@ -11,7 +12,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) -m "$(MARKS)" $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -20,7 +21,7 @@ lint: $(VENV)/installed
 
 test-matrix:
 	for release in $(TORCH_RELEASES); do \
-		$(MAKE) test VENV=.venv-$$release TORCH="torch==$$release.*" || exit; \
+		$(MAKE) test MARKS= VENV=.venv-$$release TORCH="torch==$$release.*" || exit; \
 	done
 
 benchmarks: $(VENV)/installed

@@ -162,6 +162,7 @@ def test_code_that_the_precompile_cache_loads_for_another_backend_is_a_gap(monke
     assert [gap.kind for gap in earlier.not_analysed + later.not_analysed] == ["missing hook"] * 2
 
 
+@pytest.mark.slow
 def test_two_processes_at_once_then_a_warm_one():
     script = f"""
 import json, sys, torch

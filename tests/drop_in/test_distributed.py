@@ -21,6 +21,7 @@ def results(tmp_path_factory):
     return torch.load(folder / "results.pt")
 
 
+@pytest.mark.slow
 def test_every_kind_of_parallelism_trains_to_the_mended_weights(results):
     assert set(results) == {"ddp", "fsdp2", "tensor parallel"}
     for kind, result in results.items():

@@ -43,6 +43,7 @@ def test_the_copy_is_repaired_and_the_original_is_not(strict, tmp_path):
         assert_right(each.module())
 
 
+@pytest.mark.slow
 def test_aot_inductor(tmp_path):
     repaired = repair_exported(export(), FixedInductor())
     path = torch._inductor.aoti_compile_and_package(repaired, package_path=str(tmp_path / "model.pt2"))

@@ -20,7 +20,7 @@ def test_every_rule_has_a_generator():
     assert sorted(GENERATORS) == RULES
 
 
-@pytest.mark.parametrize("codegen", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("codegen", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
 @pytest.mark.parametrize("rule", RULES)
 def test_the_contract_holds(rule, codegen):
     repairing = set()

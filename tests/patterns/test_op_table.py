@@ -174,6 +174,7 @@ def readings():
                     yield value, sample
 
 
+@pytest.mark.slow
 def test_every_spelling_that_torch_has_samples_for():
     failures, seen = {}, set()
     with warnings.catch_warnings():

@@ -234,6 +234,7 @@ class LoraEmbedding(nn.Module):
         return out if self.is_mended else out.to(ids.dtype)
 
 
+@pytest.mark.slow
 def test_later_code_sees_the_float_dtype_in_a_llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -37,6 +37,7 @@ def test_pegasus_x_positions():
     assert_wrong_until_compiled("narrow-positions", positions, lambda m, x: m(x), tokens, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_swinv2_attention_on_a_padded_image():
     from transformers.models.swinv2.modeling_swinv2 import Swinv2Layer
 

@@ -193,6 +193,7 @@ def test_the_page_of_rules_is_current(capsys):
     assert page.read_text() == capsys.readouterr().out, "run: fixed-inductor rules --markdown > docs/rules.md"
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(DEFECTIVE)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

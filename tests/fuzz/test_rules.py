@@ -9,7 +9,7 @@ from fixed_inductor.patterns import builtin_rules
 from fuzz.cases import cases
 from fuzz.generators import GENERATORS
 
-PROGRAMS, SEED = int(os.environ.get("FUZZ_PROGRAMS", "10")), int(os.environ.get("FUZZ_SEED", "0"))
+PROGRAMS, SEED = int(os.environ.get("FUZZ_PROGRAMS", "20")), int(os.environ.get("FUZZ_SEED", "0"))
 #: The other programs run their repaired graphs eagerly, which takes a twentieth of the time.
 COMPILED_SHARE = 10
 #: A rule that reads only Triton kernels has no graph to be planted in.

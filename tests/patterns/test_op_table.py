@@ -82,7 +82,7 @@ MEANINGS = {
 }
 
 
-def calls(info, sample, is_traced):
+def calls(info, sample):
     """The function, its aliases, the method, the function with keywords, and the ATen op, as one-node graphs."""
     args, kwargs = (sample.input, *sample.args), sample.kwargs
     for target in filter(callable, [info.op, *(alias.op for alias in info.aliases)]):
@@ -96,8 +96,6 @@ def calls(info, sample, is_traced):
     if info.method_variant is not None and isinstance(sample.input, torch.Tensor):
         yield graph_of("call_method", info.name, args, kwargs)
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    if not is_traced:
-        return
     try:
         traced = make_fx(lambda *_: info.op(*args, **kwargs), pre_dispatch=True)(*tensors).graph
     except RuntimeError:  # It reads data.
@@ -168,7 +166,7 @@ def readings():
         for index, sample in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), 2 * SAMPLES)):
             if index % 2:
                 sample = sample.transform(lambda x: x.round() if torch.is_tensor(x) and x.is_floating_point() else x)
-            for value in filter(None, calls(info, sample, is_traced=index % 3 == 0)):  # Tracing is slow.
+            for value in filter(None, calls(info, sample)):
                 is_dense = value.tensor is not None and value.tensor.layout == torch.strided
                 if is_dense and value.numel and not value.op.is_opaque and not value.dtype.is_complex:
                     yield value, sample

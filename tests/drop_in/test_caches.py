@@ -155,10 +155,14 @@ def test_code_that_the_precompile_cache_loads_for_another_backend_is_a_gap(monke
     monkeypatch.setattr(precompile, "_has_loaded", False)
     monkeypatch.setattr(precompile, "_listeners", weakref.WeakSet())
     earlier, later = FixedInductor(), FixedInductor()
+
+    def loaded(x):  # On torch 2.11, an empty package makes Dynamo skip its function for the rest of the process.
+        return x
+
     with torch._dynamo.config.patch(caching_precompile=True):
-        torch.compile(programs.log_sigmoid, backend=earlier)
-        CompilePackage(programs.log_sigmoid).install({})
-        torch.compile(programs.log_sigmoid, backend=later)
+        torch.compile(loaded, backend=earlier)
+        CompilePackage(loaded).install({})
+        torch.compile(loaded, backend=later)
     assert [gap.kind for gap in earlier.not_analysed + later.not_analysed] == ["missing hook"] * 2
 
 

@@ -78,6 +78,14 @@ def test_healthy_optimizers(kind, dtype, settings, foreach):
     assert not spy.findings and spy.before == spy.after
 
 
+def test_addcmul_is_left_alone_however_dynamo_spells_it():
+    gradient = torch.full((6,), 4, dtype=torch.float16)
+    assert_left_alone(lambda m, g: m.addcmul_(g, g, value=0.25).sqrt(), torch.zeros(6).half(), gradient)
+    assert_left_alone(lambda m, g: m.add_(g * g * 0.25).sqrt(), torch.zeros(6).half(), gradient)
+    spy = assert_keeps_contract(lambda m, g: m + g * g * 0.25, torch.zeros(6).half(), gradient, codegen=False)
+    assert outcomes(spy) == {("fp16-overflow", True)}
+
+
 def state():
     return torch.randn(6).half(), GRADIENT.half(), torch.zeros(6).half()
 

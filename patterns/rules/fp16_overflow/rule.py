@@ -62,7 +62,7 @@ class Fp16Overflow(Rule):
 
     **Left alone.** A large value that something else reads; a result that is tested for infinity, or that saturates
     in an `exp` or a `tanh`; values known to be small, such as probabilities and masks; a mere halving; a matmul with
-    a weight, which is a layer and not a statistic.
+    a weight, which is a layer and not a statistic; a scaled square that is added in place, which may be an `addcmul_`.
 
     **In a Triton kernel** it finds an fp16 square that is then divided or widened, or any product that is widened for
     a sum, and computes it in fp32. A `tl.dot` and a factor that is cast down on purpose are left alone.
@@ -105,6 +105,8 @@ def _judge(value: Value) -> Verdict:
         return LeftAlone("all that overflows would saturate anyway")
     if facts.sampled_range(value).magnitude <= _LARGEST or _is_count(value, uses):
         return LeftAlone("the value is known to be small")
+    if value.op is ops.MUL and all(map(_is_added_in_place, reliefs)):
+        return LeftAlone("torch 2.11 traces addcmul_ like this, which computes in float32")
     if any(_shrinks(reader) and abs(_scale([*steps, reader])) >= 1 for reader, steps in uses):
         return LeftAlone("it is scaled up as much as down")
     if facts.is_checked(value, Failure.INFINITY):
@@ -230,6 +232,17 @@ def _saturates(relief: Value) -> bool:
         (reader.has(Trait.SATURATES) or reader.op is ops.EXP) and _LARGEST * abs(_scale([relief, *steps])) > 20
         for reader, steps in paths.readers(relief, lambda step: _carries(step) or _shrinks(step))
     )
+
+
+def _is_added_in_place(scaled: Value) -> bool:
+    totals = scaled.users if scaled.op is ops.MUL else []
+    return len(totals) == 1 and totals[0].computes is ops.ADD and _is_stored(totals[0])
+
+
+def _is_stored(total: Value) -> bool:
+    """An ATen graph may return what is written to an input."""
+    is_aten = isinstance(total.target, torch._ops.OpOverload)
+    return total.op is not total.computes or any(x.op == "copy_" or (is_aten and x.is_result) for x in total.users)
 
 
 def _is_count(total: Value, uses: Uses) -> bool:

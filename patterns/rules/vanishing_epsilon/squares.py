@@ -14,7 +14,8 @@ def small_terms(guarded: Value, pole: Value) -> list[Value]:
     bases = _bases(guarded)
 
     def passes(step: Value) -> bool:
-        return step not in bases and (step is pole or _accumulates(step) or _base(step) is not None)
+        is_linear = _accumulates(step) or step.op is ops.SUB  # Dynamo may spell a `lerp` with a difference.
+        return step not in bases and (step is pole or is_linear or _base(step) is not None)
 
     steps = filter(passes, paths.upstream(pole, passes) if bases else ())
     return [x for x in steps if not x.is_written and any(paths.is_computed_from(x, base, passes) for base in bases)]

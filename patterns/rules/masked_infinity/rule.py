@@ -33,7 +33,7 @@ from fixed_inductor.patterns.rules.masked_infinity.masks import are_related, mas
 
 _EXPOSED = Var("x", lambda value: exposure(value) & Failure.NON_FINITE)
 _MASK = Var("mask", lambda value: value.dtype == torch.bool)
-_PRODUCT = Op(ops.MUL, _EXPOSED, Var("factor", masks_of))
+_PRODUCT = Op(ops.MUL, Var("factor", masks_of), _EXPOSED)  # The mask first, since it is quicker to rule out.
 _SELECTION = (
     Op(ops.WHERE, _MASK, _EXPOSED)
     | Op(ops.WHERE, _MASK, Var(), _EXPOSED)

@@ -57,7 +57,7 @@ def stock(program: Callable[..., Any], *inputs: Any) -> Work:
 
 def repaired(rule: str, program: Callable[..., Any], *inputs: Any) -> Work:
     """As `stock`, under this backend. It runs once, to show that the rule makes a repair."""
-    backend = FixedInductor(opt_in=["narrow-positions"])
+    backend = FixedInductor(opt_in=["narrow-positions", "rounded-ranking"])
     work = partial(torch.compile(program, backend=backend, dynamic=False), *inputs)
     work()
     if not any(finding.rule == rule and finding.fixed for finding in backend.findings):

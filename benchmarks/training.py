@@ -75,6 +75,36 @@ class Block(nn.Module):
         )
         return (q @ k.transpose(-2, -1) / 8.0 + (padding + foreign)).softmax(-1) @ v
 
+    def kl_penalty(self, x: Tensor) -> Tensor:
+        gap = -8 - self.up(x).float().log_softmax(-1).gather(-1, self.labels).squeeze(-1)
+        return ((gap.exp() - gap - 1) * ~self.is_padding.view(BATCH, LENGTH)).mean()
+
+    def attention_pooling(self, x: Tensor) -> Tensor:
+        hidden = self.mlp(x)
+        weights = (hidden @ self.gain).exp() * ~self.is_padding.view(BATCH, LENGTH)
+        return (hidden * (weights / (weights.sum(-1, keepdim=True) + 1e-8))[..., None]).sum(1)
+
+    def segment_pooling(self, x: Tensor) -> Tensor:
+        return x.new_zeros(64, WIDTH).index_add(0, self.labels.flatten() % 64, self.mlp(x).flatten(0, 1))
+
+    def span_mask(self, x: Tensor) -> Tensor:
+        ends = x[:, :1, 0].detach().sigmoid() * LENGTH
+        return self.mlp(x) * (torch.arange(LENGTH, device=x.device, dtype=x.dtype) < ends)[..., None]
+
+    def one_pass_norm(self, x: Tensor) -> Tensor:
+        mean = x.mean(-1, keepdim=True)
+        variance = x.square().mean(-1, keepdim=True) - mean.square()
+        return x + self.mlp(self.gain * (x - mean) * (variance + 1e-5).rsqrt())
+
+    def power_of_two_scales(self, x: Tensor) -> Tensor:
+        scale = x.detach().float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+        rounded = (x.detach() / scale).to(E4M3).float() * scale.log2().ceil().exp2()
+        return self.mlp(x + (rounded.to(x.dtype) - x).detach())
+
+    def router(self, x: Tensor) -> Tensor:
+        weights, experts = F.linear(x, self.qkv.weight[:64]).softmax(-1, dtype=torch.float32).to(x.dtype).topk(2)
+        return self.mlp(x) * (weights * self.gain.detach()[experts]).sum(-1, keepdim=True)
+
 
 def step(rule: str, part: Callable[[Block, Tensor], Tensor], dtype: torch.dtype = BF16) -> Comparison:
     with torch.device(DEVICE):
@@ -95,6 +125,13 @@ JOBS = [
     partial(step, "zero-point-wrap", Block.quantized_weights),
     partial(step, "narrow-positions", Block.rotary_attention),
     partial(step, "mask-overflow", Block.masked_attention),
+    partial(step, "masked-infinity", Block.kl_penalty),
+    partial(step, "unshifted-softmax", Block.attention_pooling),
+    partial(step, "narrow-accumulator", Block.segment_pooling),
+    partial(step, "narrow-integers", Block.span_mask),
+    partial(step, "cancelled-squares", Block.one_pass_norm),
+    partial(step, "scale-mismatch", Block.power_of_two_scales),
+    partial(step, "rounded-ranking", Block.router),
 ]
 
 if __name__ == "__main__":

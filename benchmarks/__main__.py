@@ -8,7 +8,20 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import attention, compile_time, embeddings, fp8, limits, lora, repairs, runner, sparsemax, training
+from benchmarks import (
+    attention,
+    compile_time,
+    embeddings,
+    fp8,
+    kernels,
+    limits,
+    lora,
+    repairs,
+    runner,
+    sanitizer,
+    sparsemax,
+    training,
+)
 from benchmarks.rows import COPY, Row, figure, grid, show, table
 from benchmarks.timing import copy_bandwidth
 
@@ -17,6 +30,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SECTIONS = {
     "Attention": attention,
     "Repairs in a training step": training,
+    "Libraries' kernels": kernels,
     "Embeddings": embeddings,
     "Sparsemax backward": sparsemax,
     "FP8": fp8,
@@ -53,10 +67,12 @@ def write(block: str, text: str) -> None:
 def on_the_card() -> list[Row]:
     results = iter(runner.run([job for module in SECTIONS.values() for job in module.JOBS]))
     sections = {title: [row for _ in module.JOBS for row in next(results)] for title, module in SECTIONS.items()}
+    show(sections.setdefault("diagnose", sanitizer.run()))
     card = torch.cuda.get_device_name()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "transformers"))
     parts = [f"One {card}, {versions}. A large copy ran at {copy_bandwidth() / 1e12:.2f} TB/s."]
-    parts += [f"### {title}\n\n{(grid if SECTIONS[title] is lora else table)(own)}" for title, own in sections.items()]
+    for title, own in sections.items():
+        parts.append(f"### {title}\n\n{(grid if SECTIONS.get(title) is lora else table)(own)}")
     write("card", "\n\n".join(parts))
     rows = [row for own in sections.values() for row in own]
     _chart(rows, card).savefig(PAGE.with_suffix(".png"), dpi=110)

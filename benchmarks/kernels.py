@@ -39,7 +39,7 @@ def _compare(
     shipped, mended = modules
     ours, peer = repaired(rule, partial(program, shipped), *inputs), stock(partial(program, mended), *inputs)
     if any(x.requires_grad for x in inputs):
-        ours, peer = (torch.manual_seed(0) and training(work, inputs) for work in (ours, peer))
+        ours, peer = training(ours, inputs), training(peer, inputs)
     torch.testing.assert_close(ours(), peer(), rtol=2**-6, atol=2**-6, check_dtype=False)
     return Comparison(f"kernel, {rule}, {work}", ours, {MENDED: peer})
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks.rows import MENDED, SHIPPED, Row
+from benchmarks.rows import EAGER, EARLIER, MENDED, SHIPPED, Row
 
 FLOOR = "the floor"
 
@@ -28,6 +28,11 @@ LIMITS = [
     Limit("(BERT|ViT), .*inference", SHIPPED, 1 / 1.2),
     Limit("training, .*", SHIPPED, 1.05),
     Limit("alone, .*", MENDED, 1.05),
+    Limit("kernel, .*", MENDED, 1.05),
+    Limit("watching .*1024", EAGER, 3),
+    Limit("shadowing .*1024", EAGER, 30),
+    Limit("shadowing .*peak memory", EAGER, 8),
+    Limit("(watching|shadowing) .*peak memory", EARLIER, 1.01),
     Limit("LoRA grid, .*", MENDED, 1.05, slack=1),
     Limit("LoRA lookup, .*bf16", MENDED, 1 / 1.8),
     Limit("LoRA lookup, .*bf16", FLOOR, 1 / 0.85),

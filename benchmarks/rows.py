@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 SHIPPED = "stock Inductor, same source"
 MENDED = "stock Inductor, source mended"
+EAGER = "eager mode"
+EARLIER = "the same, four steps earlier"
 COPY = "a copy of the result"
 
 

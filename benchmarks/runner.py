@@ -66,7 +66,8 @@ def repaired(rule: str, program: Callable[..., Any], *inputs: Any) -> Work:
 
 
 def training(forward: Work, leaves: Iterable[torch.Tensor]) -> Work:
-    """`forward`, then the gradients of the leaves that require one."""
+    """`forward`, then the gradients of the leaves that require one. Each contender gets the same gradient."""
+    torch.manual_seed(0)
     upstream, needed = torch.randn_like(forward()), [leaf for leaf in leaves if leaf.requires_grad]
     return lambda: torch.autograd.grad(forward(), needed, upstream, allow_unused=True)
 

@@ -7,12 +7,11 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.rows import Row, show
+from benchmarks.rows import EAGER, EARLIER, Row, show
 from fixed_inductor.base import DEFAULTS
 from fixed_inductor.measure.sanitizer.session import diagnose_steps
 
 BATCH, LENGTH, STEPS = 16, 1024, 6
-EAGER, EARLIER = "eager mode", "at its second step"
 _MIB = 1 << 20
 
 

@@ -39,16 +39,7 @@ CHOICES = {
         Choices(8, _FEW | {math.inf: Blocks(32, 256, 4, warps=8)}, Blocks(16, 256, 4)),
         Choices(16, _FEW | {4096: Blocks(16, 256, 4), math.inf: Blocks(16, 256, 16)}, Blocks(16, 256, 4)),
         Choices(32, _FEW | {math.inf: Blocks(32, 128, 8)}, Blocks(32, 128, 2)),
-        Choices(
-            64,
-            {
-                32: Blocks(16, 64),
-                256: Blocks(16, 256, warps=8),
-                1536: None,
-                4096: Blocks(32, 128, 8),
-                math.inf: Blocks(32, 128, 32),
-            },
-        ),
+        Choices(64, {32: Blocks(16, 64), 256: Blocks(16, 256, warps=8), 4096: None, math.inf: Blocks(32, 128, 32)}),
         Choices(128, {7168: None, math.inf: Blocks(32, 128, 32)}),
     ),
     (4, 2): (

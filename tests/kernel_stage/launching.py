@@ -43,9 +43,9 @@ def interpret(kernel, *args, **kwargs):
     return _interpret(InterpretedFunction(kernel.fn), *args, **kwargs)
 
 
-def compiled(program, **settings):
+def compiled(program, device=DEVICE, **settings):
     """The backend, and the program as it compiles it."""
-    backend = (FixedInductor if DEVICE == "cuda" else Interpreting)()
+    backend = (FixedInductor if device == "cuda" else Interpreting)()
     optimized = torch.compile(program, backend=backend, fullgraph=True, **settings)
 
     def call(*inputs):
@@ -75,7 +75,7 @@ def assert_repaired(rule, case):
 
 
 def assert_reported(rule, case):
-    backend, program = compiled(case.program())
+    backend, program = compiled(case.program(), "meta")
     program(*case.inputs("meta"))
     assert_marked(backend.findings, rule)
     assert not any(finding.fixed for finding in backend.findings) and not backend.not_analysed

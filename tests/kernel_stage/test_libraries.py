@@ -74,6 +74,20 @@ def test_scan_finds_the_offset_of_the_ninth_block():
 
 
 @pytest.mark.gpu
+def test_the_ninth_block_is_read():
+    """With a query of zeros, the result is the blocks' mean. An offset that wraps stays in the larger buffer."""
+    from liger_kernel.ops.attn_res import LigerAttnResFunction
+
+    def last_token(blocks, query):
+        return LigerAttnResFunction.apply(blocks, query, query + 1, 1e-6)[-1]
+
+    blocks = torch.zeros(17, 65536, 4096, dtype=torch.bfloat16, device="cuda")[8:]
+    blocks[8], query = 9, blocks.new_zeros(4096)
+    assert (torch.compile(last_token, backend=FixedInductor())(blocks, query) == 1).all()
+    assert (last_token(blocks, query) == 0).all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("make", [*(make for make, _ in DEFECTS.values()), activation_quantizer])
 def test_they_come_out_right(make):
     """torchao defines its kernels only where there is a GPU."""

@@ -83,7 +83,8 @@ def block_by_block(x, out, stride, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def in_base_two(x, out, stride, width, BLOCK: tl.constexpr, LOG2E: tl.constexpr = 1.4426950408889634):
+def in_base_two(x, out, stride, width, BLOCK: tl.constexpr):
+    LOG2E: tl.constexpr = 1.4426950408889634
     top, mass = -float("inf"), 0.0
     for start in range(0, BLOCK, 4):
         block = tl.load(x + tl.program_id(0) * stride + start + tl.arange(0, 4))
@@ -117,7 +118,7 @@ def normalised_on_each_turn(x, out, stride, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def windowed(x, out, stride, width, BLOCK: tl.constexpr, WINDOW: tl.constexpr = 4):
+def windowed(x, out, stride, width, BLOCK: tl.constexpr, WINDOW: tl.constexpr):
     rows = tl.arange(0, BLOCK)
     top, mass = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, BLOCK, 4):
@@ -128,6 +129,11 @@ def windowed(x, out, stride, width, BLOCK: tl.constexpr, WINDOW: tl.constexpr = 
         mass = mass * tl.exp(top - new) + tl.sum(tl.exp(scores - new[:, None]), 1)  # here
         top = new
     tl.store(lanes_of(out, width, BLOCK), top + tl.log(mass))
+
+
+@triton.jit
+def last_four(x, out, stride, width, BLOCK: tl.constexpr):
+    windowed(x, out, stride, width, BLOCK, 4)
 
 
 @triton.jit
@@ -163,7 +169,7 @@ INFINITIES = {
     "normalised": Case(
         reduce_rows, normalised_on_each_turn, LATE_START, lambda x: x.softmax(1) @ torch.arange(16).to(x)
     ),
-    "window": Case(map_rows, windowed, noise(2, 16), in_a_window, 2**-18),
+    "window": Case(map_rows, last_four, noise(2, 16), in_a_window, 2**-18),
     "softplus": Case(map_rows, softplus, noise(2, 16, scale=99), lambda x: F.softplus(x, threshold=99)),
 }
 DEFECTS = ZERO_SCALES | INFINITIES

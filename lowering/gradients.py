@@ -39,7 +39,8 @@ class _ScaledBmm(torch.autograd.Function):
         ctx.save_for_backward(a, b)
         ctx.scale = scale
         with _no_autocast(a):
-            return torch.baddbmm(a.new_zeros(()), a, b, beta=0, alpha=scale)
+            # Inductor would write out an addend of no dimensions in full, as it has no stride of 1.
+            return torch.baddbmm(a.new_zeros(b.size(2)), a, b, beta=0, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

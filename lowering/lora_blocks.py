@@ -1,7 +1,8 @@
 """Where the LoRA kernel is faster than the formula under Inductor, and with which blocks.
 
-Measured on an H200, for tables 4096 wide. Each choice needs less than the 99 KiB of shared memory that consumer cards
-have. The kernel gathers `lora_a` once for each span of columns, so a high rank pays only with few ids or with many.
+Measured on an H100 and an H200, for tables 4096 wide. Each choice needs less than the 99 KiB of shared memory that
+consumer cards have. The kernel gathers `lora_a` once for each span of columns, so a high rank pays only with few ids or
+with many.
 """
 
 import math
@@ -20,6 +21,8 @@ class Blocks(NamedTuple):
     #: Blocks of columns for each program. More of them share the cost of gathering `lora_a`.
     steps: int = 1
     warps: int = 4
+    #: Two blocks of the table are kept in flight, from before `lora_a` arrives. It pays if a program takes whole rows.
+    reads_ahead: bool = False
 
 
 class Choices(NamedTuple):
@@ -37,13 +40,19 @@ _FEW: dict[float, Blocks | None] = {32: Blocks(16, 64), 512: Blocks(16, 128)}
 CHOICES = {
     (2, 2): (
         Choices(8, _FEW | {math.inf: Blocks(32, 256, 4, warps=8)}, Blocks(16, 256, 4)),
-        Choices(16, _FEW | {4096: Blocks(16, 256, 4), math.inf: Blocks(16, 256, 16)}, Blocks(16, 256, 4)),
+        Choices(
+            16, _FEW | {4096: Blocks(16, 256, 4), math.inf: Blocks(16, 256, 16, reads_ahead=True)}, Blocks(16, 256, 4)
+        ),
         Choices(32, _FEW | {math.inf: Blocks(32, 128, 8)}, Blocks(32, 128, 2)),
         Choices(64, {32: Blocks(16, 64), 256: Blocks(16, 256, warps=8), 4096: None, math.inf: Blocks(32, 128, 32)}),
         Choices(128, {7168: None, math.inf: Blocks(32, 128, 32)}),
     ),
     (4, 2): (
-        Choices(16, _FEW | {math.inf: Blocks(16, 256, 4, warps=8)}, Blocks(16, 128)),
+        Choices(
+            16,
+            _FEW | {4096: Blocks(16, 256, 4, warps=8), math.inf: Blocks(16, 128, 32, reads_ahead=True)},
+            Blocks(16, 128),
+        ),
         Choices(64, {32: Blocks(16, 64), math.inf: None}),
     ),
     (4, 4): (Choices(16, {256: Blocks(16, 64), 1536: None, math.inf: Blocks(64, 128, 8)}, Blocks(16, 256, 2)),),

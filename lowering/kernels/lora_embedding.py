@@ -24,7 +24,7 @@ def lora_embedding_triton(
             out, flat, weight, lora_a, lora_b, scale, count, weight.size(0),
             *flat.stride(), *weight.stride(), *lora_a.stride(), *map(int, lora_b.stride()), WIDTH=width, RANK=rank,
             BLOCK_IDS=blocks.ids, BLOCK_WIDTH=blocks.width, BLOCK_RANK=_block(rank), STEPS=blocks.steps,
-            num_warps=blocks.warps,
+            READS_AHEAD=blocks.reads_ahead, num_warps=blocks.warps,
         )  # fmt: skip
     return out
 
@@ -63,19 +63,36 @@ def lora_embedding_kernel(
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     STEPS: tl.constexpr,
+    READS_AHEAD: tl.constexpr,
 ) -> None:
     """Each program takes a block of ids through `STEPS` blocks of columns, loading the next while it adds one."""
     program, spans = tl.program_id(0).to(tl.int64), tl.cdiv(WIDTH, STEPS * BLOCK_WIDTH)
     token = program // spans * BLOCK_IDS + tl.arange(0, BLOCK_IDS)[:, None]
     row, found = load_ids(ids + token * ids_stride, token < count, rows)
+    table_row = weight + row * weight_row_stride
+    first = program % spans * STEPS * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    if READS_AHEAD:
+        following = _load_columns(table_row, first, weight_column_stride, found, WIDTH)
+        last = _load_columns(table_row, first + BLOCK_WIDTH, weight_column_stride, found & (STEPS > 1), WIDTH)
     ranks = tl.arange(0, BLOCK_RANK).to(tl.int64)
     a = tl.load(lora_a + row * a_row_stride + ranks[None, :] * a_rank_stride, found & (ranks[None, :] < RANK), 0.0)
 
-    for step in tl.range(STEPS, num_stages=3):
-        column = (program % spans * STEPS + step) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
-        base = tl.load(weight + row * weight_row_stride + column * weight_column_stride, found & (column < WIDTH))
+    for step in tl.range(STEPS, num_stages=1 if READS_AHEAD else 3):
+        column = first + step * BLOCK_WIDTH
+        if READS_AHEAD:
+            base, following, is_needed = following, last, found & (step + 2 < STEPS)
+            last = _load_columns(table_row, column + 2 * BLOCK_WIDTH, weight_column_stride, is_needed, WIDTH)
+        else:
+            base = _load_columns(table_row, column, weight_column_stride, found, WIDTH)
         b_mask = (ranks[:, None] < RANK) & (column < WIDTH)
         b = tl.load(lora_b + ranks[:, None] * B_RANK_STRIDE + column * B_COLUMN_STRIDE, b_mask, 0.0)
         delta = tl.dot(a.to(b.dtype), b, input_precision="ieee")
         result = base.to(tl.float32) + delta * tl.cast(scale, tl.float32)
         tl.store(out + token * WIDTH + column, result, (token < count) & (column < WIDTH))
+
+
+@triton.jit
+def _load_columns(
+    row: tl.tensor, column: tl.tensor, stride: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return tl.load(row + column * stride, mask & (column < WIDTH))

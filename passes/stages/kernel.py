@@ -11,7 +11,7 @@ from fixed_inductor.passes.adapters.launches import launches
 from fixed_inductor.passes.driver import Driver
 from fixed_inductor.passes.review import Review
 from fixed_inductor.patterns.kernels import Kernel
-from fixed_inductor.patterns.kernels.loop_bounds import pin_loop_bounds
+from fixed_inductor.patterns.kernels.pinning import pin_sizes
 from fixed_inductor.patterns.kernels.source import UnreadableKernel
 from fixed_inductor.patterns.location import Location
 from fixed_inductor.patterns.rule import Rule
@@ -50,7 +50,7 @@ def run(gm: GraphModule, review: Review) -> None:
         review.gaps += [gap for gap in own.gaps if gap not in review.gaps]
         review.changes += own.changes
         if repaired := kernel.repaired:
-            pinned = pin_loop_bounds(repaired, kernel.integers)
+            pinned = pin_sizes(repaired, kernel.integers)
             source = (id(kernel.function.jitted), pinned.source, pinned.diff)
             if source not in copies:
                 copies[source] = kernel_copy.build(pinned)

@@ -125,7 +125,7 @@ def _saturate(conversion: Value, scaling: Value, dtype: torch.dtype) -> None:
 
     def saturated(x: Tensor) -> Tensor:
         x = x.float() if dtype in _WORDS and x.dtype in HALF else x  # Half precision cannot hold the limits.
-        limited = torch.where(x.isinf(), x, x.clamp(low, high)) if keeps_infinities else x.clamp(low, high)
+        limited = torch.where(x.abs() < math.inf, x.clamp(low, high), x) if keeps_infinities else x.clamp(low, high)
         return with_gradient(limited, x) if keeps_infinities and conversion.data[-1].requires_grad else limited
 
     set_operand(conversion, index, insert(conversion, saturated, source))

@@ -99,6 +99,20 @@ def test_a_symbolic_loop_bound_stays_an_argument():
     assert "n = n" not in source(ShapeEnv().create_unbacked_symint())
 
 
+@triton.jit
+def in_groups(x, out, groups, offset, BLOCK: tl.constexpr):
+    row = tl.load(x + offset + tl.arange(0, BLOCK))
+    mean = (tl.sum(row.to(tl.float32)) / BLOCK).to(tl.float16)
+    tl.store(out + tl.program_id(0) // groups * BLOCK + tl.arange(0, BLOCK), row - mean)
+
+
+def test_a_copy_holds_its_divisors():
+    x = torch.ones(64, dtype=torch.float16)
+    repaired, _ = reviewed(in_groups, {"x": x, "out": x.float(), "groups": 3, "offset": 5, "BLOCK": 32})
+    source = inspect.getsource(repaired.fn)
+    assert "groups = groups * 0 + 3" in source and "offset = " not in source
+
+
 def test_joint_graph():
     gm = launch_of(widened_again, target=triton_kernel_wrapper_functional, meta="val")
     assert review_of(gm).findings[0].fixed

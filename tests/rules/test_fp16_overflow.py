@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from harness import cases
+from torch._inductor.utils import run_and_get_code
 
+from fixed_inductor import FixedInductor
 from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
 
 RULE = "fp16-overflow"
@@ -35,6 +37,12 @@ def test_a_square_before_a_root():
 def test_a_matmul_before_its_scale_stays_in_float16():
     spy = check(scores, large(2, 4, 48, around=40), large(2, 4, 48, around=40))
     assert [line.split()[1][:3] for line in spy.after[0].splitlines() if "scaled_bmm" in line] == ["f16"]
+
+
+def test_a_scaled_matmul_allocates_its_product_once():
+    q, k = large(2, 5, 48).detach(), large(2, 7, 48).detach()
+    _, (code,) = run_and_get_code(torch.compile(scores, backend=FixedInductor()), q, k)
+    assert "baddbmm" in code and code.count("empty_strided_cpu((2, 5, 7)") == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

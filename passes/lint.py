@@ -1,43 +1,67 @@
 """Runs the kernel rules on source files, with no launch, and makes a patch of their repairs."""
 
 import difflib
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from fixed_inductor.passes.review import Policy, Review
 from fixed_inductor.passes.stages.kernel import examine
 from fixed_inductor.patterns.kernels.files import UNREADABLE, SourceFile
 from fixed_inductor.patterns.kernels.rewrite import Rewritten
-from fixed_inductor.patterns.kernels.source import UnreadableKernel
+from fixed_inductor.patterns.kernels.source import Function, UnreadableKernel
 from fixed_inductor.patterns.kernels.supposed import supposed
 from fixed_inductor.patterns.location import Location
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace outlives the young generations, and each full collection would walk all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def lint(files: Mapping[Path, str], policy: Policy) -> tuple[Review, int, str]:
     """The review, the number of functions in it, and the patch. `files` gives each path the name that it has there."""
     review, count, patch = Review(policy), 0, ""
-    sources: dict[Path, SourceFile] = {}
+    imported: dict[Path, SourceFile] = {}
     for path, name in files.items():
-        try:
-            source = sources[path] = sources[path] if path in sources else SourceFile(path, sources)
-            functions = source.functions.values()
-        except UNREADABLE as error:
-            at = Location(str(path), getattr(error, "lineno", None) or 1)
-            review.skipped("unreadable kernel", at, f"the file cannot be read: {error}")
-            continue
-        repairs = []
-        for function in functions:
-            try:
-                kernel = supposed(function, source.statements)
-                examine(kernel, review)
-            except UnreadableKernel as error:
-                review.skipped("unreadable kernel", function.location, str(error))
-                continue
-            count += 1
-            # A helper has other callers, for which an edit may be wrong. It is patched if it has the defect by itself.
-            repairs += [repaired] if (repaired := kernel.repaired) and not repaired.helpers else []
-        patch += _diff(name, source.lines, repairs)
+        functions, diff = _lint_file(path, name, imported, review)
+        count, patch = count + functions, patch + diff
+        gc.collect(1)  # Its syntax tree, unless another file has imported it.
     return review, count, patch
+
+
+def _lint_file(path: Path, name: str, imported: dict[Path, SourceFile], review: Review) -> tuple[int, str]:
+    try:
+        source = imported[path] if path in imported else SourceFile(path, imported)
+        functions = source.functions.values()
+    except UNREADABLE as error:
+        at = Location(str(path), getattr(error, "lineno", None) or 1)
+        review.skipped("unreadable kernel", at, f"the file cannot be read: {error}")
+        return 0, ""
+    repairs = []
+    for function in functions:
+        try:
+            repairs.append(_repaired(function, source, review))
+        except UnreadableKernel as error:
+            review.skipped("unreadable kernel", function.location, str(error))
+        gc.collect(0)  # Its traces.
+    # A helper has other callers, for which an edit may be wrong. It is patched if it has the defect by itself.
+    return len(repairs), _diff(name, source.lines, [x for x in repairs if x and not x.helpers])
+
+
+def _repaired(function: Function, source: SourceFile, review: Review) -> Rewritten | None:
+    kernel = supposed(function, source)
+    examine(kernel, review)
+    return kernel.repaired
 
 
 def _diff(name: str, lines: list[str], repairs: list[Rewritten]) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import gc
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -31,7 +30,6 @@ class Lint(Command):
         files: dict[Path, str] = {}
         for root, base in map(_locate, options.targets):
             files |= {path: Path(os.path.relpath(path, base)).as_posix() for path in _python_files(root)}
-        gc.freeze()  # Each full collection would walk all of torch.
         review, count, patch = lint(files, dataclasses.replace(config.backend, action="error").policy)
         findings = sorted(review.findings, key=lambda finding: (finding.filename, finding.lineno))
         nothing = "no @triton.jit function was read, so nothing was checked"

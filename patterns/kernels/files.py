@@ -73,6 +73,29 @@ class SourceFile(Mapping[str, object]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def origins(self, expression: ast.expr) -> list[ast.expr]:
+        """An expression of the host code, and all that a variable of its name is set to anywhere in the file."""
+        found = [expression]
+        for each in found:
+            if isinstance(each, ast.Name):
+                found += [x for x in self._assignments.get(each.id, ()) if x not in found]
+        return found
+
+    @cached_property
+    def _assignments(self) -> dict[str, list[ast.expr]]:
+        assignments = defaultdict(list)
+        for node in self.statements:
+            match node:
+                case ast.Assign(targets=[target], value=value):
+                    values = [value]
+                case ast.For(target=target, iter=ast.Tuple(elts=values) | ast.List(elts=values)):
+                    pass
+                case _:
+                    continue
+            for name, part in (pair for value in values for pair in _unpacked(target, value)):
+                assignments[name].append(part)
+        return dict(assignments)
+
     @cached_property
     def _bindings(self) -> dict[str, list[tuple[ast.stmt, ast.alias | None]]]:
         """Imports and definitions count at any depth, and assignments outside of functions."""
@@ -136,6 +159,14 @@ class SourceFile(Mapping[str, object]):
         lines = self.lines[node.lineno - 1 : node.end_lineno]
         source = "".join(line.removeprefix(lines[0][: node.col_offset]).rstrip("\r\n") + "\n" for line in lines)
         return Function(node, source, Location(str(self.path), node.lineno), self)
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    if isinstance(target, ast.Name):
+        yield target.id, value
+    elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        for pair in zip(target.elts, value.elts, strict=False):
+            yield from _unpacked(*pair)
 
 
 def _statements(block: ast.AST, is_global: bool) -> Iterator[tuple[ast.stmt, bool]]:

@@ -82,8 +82,9 @@ class Kernel(Program):
         from fixed_inductor.patterns.kernels.tracer import trace  # It needs Triton, which the graph rules do not.
 
         values, expressions = trace(self, self.launch)
+        outer_frames = [self.function.location, *self._launched_at]
         for value in values:
-            value.outer_frames = [self.function.location, *self._launched_at]
+            value.outer_frames = outer_frames
         return values, expressions
 
     def __iter__(self) -> Iterator[KernelValue]:

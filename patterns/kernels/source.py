@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +33,14 @@ class Function:
             case [ast.FunctionDef() as definition]:
                 return definition
         raise UnreadableKernel("its source is not one function definition")
+
+    @cached_property
+    def locals(self) -> set[str]:
+        return assigned(self.parse())
+
+
+def assigned(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 #: The number of programs along each axis.
@@ -97,8 +106,7 @@ class Frame:
         return [self.caller, *self.caller.frame.callers] if self.caller else []
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """An expression, or an augmented assignment, in one call of a function."""
 
     frame: Frame

@@ -2,14 +2,14 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import triton.language as tl
 
 from fixed_inductor.patterns import ops
-from fixed_inductor.patterns.kernels.files import read
+from fixed_inductor.patterns.kernels.files import SourceFile, read
 from fixed_inductor.patterns.kernels.kernel import Kernel
 from fixed_inductor.patterns.kernels.source import Constant, Function
 from fixed_inductor.patterns.kernels.value import KernelValue, in_kernel
@@ -24,9 +24,10 @@ _NOT_16_BITS = re.compile(
 )
 
 
-def supposed(function: Function, statements: Collection[ast.stmt]) -> Kernel:
-    """`statements` are those of the file, whose launches may show that a tensor is not 16 bits wide."""
-    values = Kernel(function, {}, {}, read).values
+def supposed(function: Function, file: SourceFile) -> Kernel:
+    """The file's launches may show that a tensor is not 16 bits wide."""
+    untyped = Kernel(function, {}, {}, read)
+    values = untyped.values
     accesses = {value: _base(value) for value in values if value.op in _ACCESSES}
     addresses = _sources([value.operand for value in accesses])
     loads = [value for value in accesses if value.op is ops.LOAD]
@@ -35,7 +36,7 @@ def supposed(function: Function, statements: Collection[ast.stmt]) -> Kernel:
     # An author who converts some loads knows the others to be wide already.
     if converted := {accesses[load] for load in loads if _is_known_to_be_narrow(load)}:
         types |= {accesses[load]: tl.float32 for load in loads if accesses[load] not in converted}
-    types |= dict.fromkeys(_wide_in_launches(function.parse(), statements) & types.keys(), tl.float32)
+    types |= dict.fromkeys(_wide_in_launches(untyped.launch.frame(function).tree, file) & types.keys(), tl.float32)
     types |= {accesses[load]: tl.int64 for load in loads if load in addresses or _is_counted(load)}
 
     sizes = [value for value in in_kernel(addresses) if value.parameter and not value.is_constexpr]
@@ -45,7 +46,9 @@ def supposed(function: Function, statements: Collection[ast.stmt]) -> Kernel:
     arguments |= {name: tl.pointer_type(element) for name, element in types.items() if name}
     arguments |= {ast.unparse(x.dtype_site.node): Constant(tl.float16) for x in values if x.dtype_site}
     arguments.pop(None, None)
-    return Kernel(function, arguments, {}, read, is_supposed=True)
+    kernel = Kernel(function, arguments, {}, read, is_supposed=True)
+    kernel.launch.frames.update(untyped.launch.frames)  # Each call of a helper is parsed once.
+    return kernel
 
 
 def _sources(values: list[Value]) -> set[Value]:
@@ -73,18 +76,13 @@ def _only(values: Iterable[Value], kinds: tuple[str, ...]) -> list[Value]:
     return [value for value in values if value.op in kinds]
 
 
-def _wide_in_launches(kernel: ast.FunctionDef, statements: Collection[ast.stmt]) -> set[str]:
+def _wide_in_launches(kernel: ast.FunctionDef, file: SourceFile) -> set[str]:
     """The parameters that are given a variable which the file makes, anywhere, with a wide or an integer dtype."""
     parameters = [parameter.arg for parameter in kernel.args.args]
-    given: list[tuple[str | None, ast.expr]] = []
-    for node in statements:
+    given: dict[str | None, ast.expr] = {}
+    for node in file.statements:
         match node:
             case ast.Expr(value=ast.Call(func=ast.Subscript(value=ast.Name(id=kernel.name))) as call):
-                given += [*zip(parameters, call.args, strict=False), *((x.arg, x.value) for x in call.keywords)]
-    makers = {name: [argument] for name, argument in given if name}
-    for node in statements:
-        match node:
-            case ast.Assign(targets=[ast.Name(id=variable)]):
-                for name in (name for name, x in given if name and isinstance(x, ast.Name) and x.id == variable):
-                    makers[name].append(node.value)
-    return {name for name, codes in makers.items() if any(_NOT_16_BITS.search(ast.unparse(x)) for x in codes)}
+                given |= [*zip(parameters, call.args, strict=False), *((x.arg, x.value) for x in call.keywords)]
+    makers = ((name, maker) for name, argument in given.items() for maker in file.origins(argument))
+    return {name for name, maker in makers if name and _NOT_16_BITS.search(ast.unparse(maker))}

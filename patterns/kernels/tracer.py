@@ -18,7 +18,7 @@ from fixed_inductor.patterns.kernels import language
 from fixed_inductor.patterns.kernels.builder import OPAQUE, Builder, is_tritons
 from fixed_inductor.patterns.kernels.functions import Builtins, Key
 from fixed_inductor.patterns.kernels.language import Builtin
-from fixed_inductor.patterns.kernels.source import Constant, Frame, Function, Launch, Site, UnreadableKernel
+from fixed_inductor.patterns.kernels.source import Constant, Frame, Function, Launch, Site, UnreadableKernel, assigned
 from fixed_inductor.patterns.kernels.value import Expression, KernelValue
 from fixed_inductor.patterns.ops import Operator, Trait
 from fixed_inductor.patterns.signature import Operand
@@ -47,10 +47,6 @@ def _says_constexpr(annotation: ast.expr | None) -> bool:
     return annotation is not None and "constexpr" in ast.unparse(annotation)
 
 
-def _assigned(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-
-
 def _is_whole_or_new_axis(index: ast.expr) -> bool:
     match index:
         case ast.Slice(lower=None, upper=None, step=None) | ast.Constant(value=None):
@@ -74,10 +70,6 @@ class _Call:
         self.returns: list[KernelValue] = []
         #: Variables that a loop defined. Only Triton's interpreter lets later code read them.
         self.expired: Variables = {}
-
-    @functools.cached_property
-    def locals(self) -> set[str]:
-        return _assigned(self.frame.tree)
 
     def run(self) -> KernelValue:
         conditions = self.graph.conditions
@@ -180,7 +172,7 @@ class _Call:
     def loop(self, node: ast.For | ast.While) -> None:
         """Traces the body once, with a "loop" for each variable that it carries."""
         before, values, returns = self.variables, len(self.graph.values), len(self.returns)
-        types = {name: before[name].type for name in sorted(_assigned(node) & before.keys())}
+        types = {name: before[name].type for name in sorted(assigned(node) & before.keys())}
         around = self.graph.loops
         while True:
             carried = {
@@ -205,6 +197,7 @@ class _Call:
             del self.graph.values[values:], self.returns[returns:]
         for name, variable in carried.items():
             variable.call.operands.append(Operand(after[name], None))
+            variable.inputs.append(after[name])
             variable.loops = (*around, index)
         self.expired |= after
         self.variables = (after if index.spelling == "static_range" else before) | carried
@@ -273,9 +266,9 @@ class _Call:
             return value
         with contextlib.suppress(KeyError):
             return self.graph.constant(self.frame.function.scope[name])
-        if name in ("range", "float", "int", "min", "max") and name not in self.locals:
+        if name in ("range", "float", "int", "min", "max") and name not in self.frame.function.locals:
             return self.graph.constant(Builtin({"min": "minimum", "max": "maximum"}.get(name, name)))
-        if name in self.locals and not hasattr(builtins, name):
+        if name in self.frame.function.locals and not hasattr(builtins, name):
             raise UnreadableKernel(f"it reads {name!r} where that may not have been assigned")
         return self.graph.emit(OPAQUE, [], label=name)
 

@@ -32,6 +32,7 @@ class KernelValue(Value):
 
     def __init__(self, kernel: Program, call: Call, index: int, site: Site | None = None) -> None:
         self.flow, self.call, self._index, self.site = kernel, call, index, site
+        self.inputs: list[KernelValue] = [operand.argument for operand in call.operands]
         #: Triton's type of an element, which may be a pointer. None where it is not known, and for constants.
         self.type: Any = None
         self.block: tuple[int, ...] = ()
@@ -51,10 +52,6 @@ class KernelValue(Value):
         self.type_readers: list[KernelValue] = []
         #: The kernel's `def`, and the lines that launch it.
         self.outer_frames: list[Location] = []
-
-    @property
-    def inputs(self) -> list[KernelValue]:
-        return [operand.argument for operand in self.call.operands]
 
     @property
     def known(self) -> object:

@@ -85,6 +85,9 @@ QUIET = {
     "counts": kernel("total = 0", "for i in range(n):", "    total += tl.sum(tl.load(x + at))", "tl.store(out, total)"),
     "a float32 buffer": kernel("tl.store(out, tl.sum(tl.load(x + at)))")
     + "\n\ndef launch(a):\n    parts = a.new_empty(64, dtype=torch.float32)\n    kernel[(1,)](parts, a, a, 1, 1, 64)\n",
+    "a float32 buffer that a loop passes": kernel("tl.store(out, tl.sum(tl.load(x + at)))")
+    + "\n\nparts, sums = torch.empty(64, dtype=torch.float32), None\n"
+    + "for source, target in [(parts, sums)]:\n    kernel[(1,)](source, None, target, 1, 1, 64)\n",
     "whole blocks": kernel(
         "for start in range(0, n // N * N, N):",
         "    tl.store(out, tl.sum(tl.load(x + start + at, mask=start + at < n, other=0).to(tl.float32) + 1))",

@@ -44,9 +44,9 @@ class OffsetOverflow(Rule):
     **Repair.** The first op that can overflow runs in int64, and so do the addresses and masks that follow from it.
     Where the sizes are symbolic and still fit, the program is compiled again once they do not.
 
-    **Left alone.** Tensors whose offsets fit; hashes and random numbers, which wrap on purpose; the offsets of a block
-    pointer, which Triton widens itself; a loaded position within a row whose start is int64. `lint` knows no sizes, so
-    it reports only a product that is widened too late.
+    **Left alone.** Tensors whose offsets fit; hashes, random numbers and packed fields, which wrap on purpose; the
+    offsets of a block pointer, which Triton widens itself; a loaded position within a row whose start is int64. `lint`
+    knows no sizes, so it reports only a product that is widened too late.
     """
 
     name = "offset-overflow"
@@ -90,6 +90,8 @@ def _scales(value: Value) -> dict[Value, float]:
 
 def _factor(user: Value, term: Value) -> float | None:
     """None if `user` keeps nothing of the size of `term`, as a residue or a hash does not."""
+    if user.op is ops.CAST and user.dtype not in (torch.int32, torch.int64):
+        return None
     if user.op in (*_KEEPS_SIZE, ops.CAST):
         return 1 if term in user.data else None
     if user.op is not ops.MUL and (user.op not in (ops.LSHIFT, *_SHRINKS) or user.operand is not term):
@@ -102,8 +104,8 @@ def _factor(user: Value, term: Value) -> float | None:
 
 def _outgrown(value: Value) -> Value | None:
     """A pointer whose tensor is so large that `value` must pass 2^31 to reach its end."""
-    if any(user.op is ops.RSHIFT for user in value.users) and _has_large_constant(value):
-        return None  # A multiplicative hash.
+    if _drops_bits(value):
+        return None
     for pointer, scale in _scales(value).items():
         layout, limit = Layout.of(pointer), math.ceil(_LIMIT * max(scale, 1))
         if layout and not facts.stays_below(layout.last, limit + _reached_without(value, pointer)):
@@ -128,8 +130,12 @@ def _reached_without(value: Value, pointer: Value) -> int:
     return min((wide_part(address) for address in addresses if address in later), default=0)
 
 
-def _has_large_constant(value: Value) -> bool:
-    return any(abs(facts.literal(operand) or 0) > 2**24 for operand in value.operands)
+def _drops_bits(value: Value) -> bool:
+    """Whether it is the low half of a pair, a field that is sign-extended, or a multiplicative hash."""
+    if value.op is ops.CAST:
+        return any(user.op is ops.RSHIFT for user in value.operand.users)
+    moves_bits_up = value.op is ops.LSHIFT or any(abs(facts.literal(x) or 0) > 2**24 for x in value.operands)
+    return moves_bits_up and any(user.op is ops.RSHIFT for user in value.users)
 
 
 def _terms(value: Value) -> list[Value]:

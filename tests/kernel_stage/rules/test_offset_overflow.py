@@ -142,3 +142,46 @@ def test_a_symbolic_size_is_judged_again_once_it_outgrows_int32(rows):
     assert not backend.findings
     program(torch.empty(rows, 16, device="meta"))
     assert [finding.rule for finding in backend.findings] == [RULE] * (rows > 2**27)
+
+
+@triton.jit
+def sign_extended(x, rows, out, stride, BLOCK: tl.constexpr):
+    column = (tl.load(rows + tl.program_id(0)) << 16) >> 16
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(x + column + tl.arange(0, BLOCK)).to(tl.float32)))
+
+
+@triton.jit
+def low_half_of_a_pair(x, pairs, out, stride, BLOCK: tl.constexpr):
+    pair = tl.load(pairs + tl.program_id(0))
+    tl.store(out + (pair >> 32), tl.sum(tl.load(x + pair.to(tl.int32) + tl.arange(0, BLOCK)).to(tl.float32)))
+
+
+@triton.jit
+def hashed_to_a_byte(x, rows, out, stride, BLOCK: tl.constexpr):
+    column = (tl.load(rows + tl.program_id(0)) * 40503).to(tl.uint8)
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(x + column + tl.arange(0, BLOCK)).to(tl.float32)))
+
+
+@triton.jit
+def read_as_unsigned(x, rows, out, stride, BLOCK: tl.constexpr):
+    start = (tl.program_id(0) * stride).to(tl.uint32).to(tl.int64)
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(x + start + tl.arange(0, BLOCK)).to(tl.float32)))
+
+
+@triton.jit
+def pointer_that_advances(x, rows, out, stride, BLOCK: tl.constexpr):
+    for row in range(3):
+        tl.store(out + row, tl.sum(tl.load(x + tl.arange(0, BLOCK)).to(tl.float32)))
+        x += stride
+
+
+WRAPS_ON_PURPOSE = {
+    **{x.__name__: Case(gather, x, distant_rows) for x in (sign_extended, hashed_to_a_byte, read_as_unsigned)},
+    "a pair": Case(lambda kernel, x: gather(kernel, x, torch.int64), low_half_of_a_pair, distant_rows),
+    "no offset grows": Case(gather, pointer_that_advances, distant_rows),
+}
+
+
+@cases(WRAPS_ON_PURPOSE)
+def test_bits_that_are_dropped_on_purpose(program):
+    assert_left_alone(program)

@@ -129,6 +129,8 @@ def _caught(user: Value, value: Value) -> Failure:
 def _after(user: Value, value: Value, failure: Failure) -> Failure:
     """What is left of the failure in `user`."""
     op = user.computes
+    if op is ops.STORE and any(x.is_float for mask in user.selectors[1:] for x in mask.ancestors()):
+        return failure & Failure.WRONG  # It is stored only where the data passes a test.
     if user.is_result or op is ops.MUTATED:
         return failure
     if op.traits & Trait.COMPARES or (user.dtype == torch.bool and _caught(user, value)):

@@ -27,6 +27,7 @@ from fixed_inductor.patterns import (
 
 _EXPONENTIALS = (ops.EXP, ops.EXP2)
 _LOGARITHM_OF = {ops.EXP: (ops.LOG, ops.LOG1P), ops.EXP2: (ops.LOG2,)}
+_BOUNDS = (ops.ABS, ops.CLAMP, ops.MINIMUM, ops.MAXIMUM)
 #: From here on, 1 is lost beside the exponential in any dtype. It overflows a little later.
 _THRESHOLD = 80
 
@@ -64,10 +65,12 @@ def _may_overflow(exponential: Value) -> bool:
 def _judge_product(product: Value, exposed: Value, masking: Value) -> Verdict:
     masks = [x for x in facts.product(masking).numerator if paths.is_mask(x)]
     exponentials = [x for x in facts.product(exposed).numerator if x.op in _EXPONENTIALS and _may_overflow(x)]
-    factors = (factor for x in exponentials for factor in facts.product(x.operand).powers.items())
+    factors = [factor for x in exponentials for factor in facts.product(x.operand).powers.items()]
     gaps = [gap for gap, power in factors if gap.op is ops.SUB and power == 1]  # A square has one sign in all lanes.
     if not masks or not gaps or any(map(paths.is_mask, facts.product(exposed).numerator)):
         return None
+    if any(paths.is_mask(factor) for factor, _ in factors):
+        return LeftAlone("the exponent is masked too")
     if all(map(_is_shifted_by_its_maximum, gaps)):
         return LeftAlone("the exponent is shifted by its maximum")
     if all(_only_hides_padding(mask, gaps) for mask in masks):
@@ -113,7 +116,7 @@ def _judge_running_maximum(top: Value, block: Value) -> Verdict:
     if not (gaps := _shifted_by(top)):
         return None
     if not _may_be_hidden_whole(block, top):
-        return LeftAlone("the first block of each row has a finite element")
+        return LeftAlone("the first block of each row has a finite element, or is the whole row")
     if all(facts.is_handled(gap, Failure.NAN) or _is_tested(gap, top) for gap in gaps):
         return LeftAlone("the kernel handles the result")
 
@@ -122,7 +125,8 @@ def _judge_running_maximum(top: Value, block: Value) -> Verdict:
             rewrite_source(shift, 'tl.where({} == float("-inf"), 0, {})', gap)
         # The total is 0 until then, and some kernels divide by it on each turn.
         later = list(reach([*gaps], lambda x: (user for user in x.users if top.loops[-1] in user.loops)))
-        for quotient in (x for x in later if x.op is ops.DIV and x.operands[1] in later):
+        totals = [x.operands[1] for x in later if x.op is ops.LOOP]
+        for quotient in (x for x in later if x.op is ops.DIV and paths.origin(x.operands[1]) in totals):
             rewrite_source(quotient.operands[1], "tl.where({} == 0, 1.0, {})", quotient)
 
     problem = (
@@ -159,12 +163,18 @@ def _may_be_hidden_whole(block: Value, at: Value) -> bool:
         return step.data if passes and step.op not in (ops.SUM, ops.CUMSUM) else []
 
     steps = list(reach([block], sources))
-    if any(step.op is ops.LOAD and step.is_float and step.shape for step in steps):
+    if any(step.op is ops.LOAD and step.is_float and step.shape and not _is_whole_row(step) for step in steps):
         return True
     fills = (
         (x, side) for x in steps if x.op is ops.WHERE for side in (0, 1) if facts.literal(x.data[side]) == -math.inf
     )
     return any(_hides_a_start(where.operand, bool(side), at) for where, side in fills)
+
+
+def _is_whole_row(load: Value) -> bool:
+    """Whether one turn of one loop reads it all. A row that is all -inf has no softmax in any case."""
+    layout, is_once = Access.of(load).layout, all(facts.turns(loop, False) <= 1 for loop in load.loops[-1:])
+    return is_once and layout is not None and load.shape[-1:] >= layout.shape[-1:]
 
 
 def _hides_a_start(mask: Value, keeps: bool, at: Value) -> bool:
@@ -186,8 +196,8 @@ def _judge_softplus(logarithm: Value, exponential: Value) -> Verdict:
     if not _may_overflow(exponential):
         return LeftAlone("the exponent is known to be small")
     steps = paths.upstream(exponential.operand, lambda step: step.has(Trait.ELEMENTWISE))
-    if any(step.op is ops.WHERE and _reads_floats(step.operand) for step in steps):
-        return LeftAlone("the kernel chooses the exponent by a test of the data")
+    if any(step.op in _BOUNDS or (step.op is ops.WHERE and _reads_floats(step.operand)) for step in steps):
+        return LeftAlone("the kernel bounds the exponent, or chooses it by a test of the data")
     if any(end is not logarithm for end, _ in paths.readers(exponential, lambda x: x.op in (ops.ADD, ops.CAST))):
         return LeftAlone("something else reads the exponential, and would be infinite still")
     if facts.is_handled(logarithm, Failure.PLUS_INFINITY) or _is_tested(logarithm, exponential.operand):

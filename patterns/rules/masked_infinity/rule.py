@@ -65,7 +65,8 @@ class MaskedInfinity(Rule):
 
     **In a Triton kernel** it finds `exp(a - b) * mask`, which becomes a selection; a running maximum that starts at
     -inf and is subtracted while a row may still be all -inf, which then shifts by 0; and `log(1 + exp(x))`, which gets
-    a threshold. A `tl.where` after the `exp`, a causal mask under a running maximum, and a sigmoid are left alone.
+    a threshold. A `tl.where` after the `exp`, a sigmoid, and a running maximum under a causal mask or over a row that
+    fits one block are left alone.
     """
 
     name = "masked-infinity"

@@ -8,7 +8,17 @@ import triton
 import triton.language as tl
 from harness import cases
 
-from kernel_stage.launching import Case, assert_left_alone, assert_repaired, filled, map_rows, noise, reduce_rows
+from kernel_stage.launching import (
+    Case,
+    assert_left_alone,
+    assert_repaired,
+    compiled,
+    filled,
+    map_rows,
+    noise,
+    reduce_rows,
+)
+from kernel_stage.support import DEVICE
 
 
 @triton.jit
@@ -264,3 +274,118 @@ LOOKALIKES = {
 @cases(LOOKALIKES)
 def test_lookalikes(program):
     assert_left_alone(program)
+
+
+@triton.jit
+def one_turn(x, out, stride, width, BLOCK: tl.constexpr):
+    top, mass = -float("inf"), 0.0
+    for start in range(0, width, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        block = tl.load(x + tl.program_id(0) * stride + at, mask=at < width, other=-float("inf"))
+        new = tl.maximum(top, tl.max(block))
+        mass = mass * tl.exp(top - new) + tl.sum(tl.exp(block - new))  # here
+        top = new
+    tl.store(out + tl.program_id(0), tl.log(mass) + top - tl.load(x))
+
+
+@triton.jit
+def exponent_is_masked_too(x, out, stride, width, BLOCK: tl.constexpr):
+    row, at = tl.load(lanes_of(x, stride, BLOCK)), tl.arange(0, BLOCK)
+    causal = at[:, None] >= at[None, :]
+    tl.store(lanes_of(out, width, BLOCK), tl.sum(tl.exp((row[:, None] - row[None, :]) * causal) * causal, 1))
+
+
+@triton.jit
+def clamped_by_an_argument(x, out, stride, width, BLOCK: tl.constexpr, limit=20.0):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    tl.store(lanes_of(out, width, BLOCK), tl.log(1 + tl.exp(tl.minimum(row, limit))))
+
+
+@triton.jit
+def folded_and_scaled(x, out, stride, width, BLOCK: tl.constexpr, beta=2.0):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    tl.store(lanes_of(out, width, BLOCK), tl.maximum(row, 0) + tl.log(1 + tl.exp(-beta * tl.abs(row))) / beta)
+
+
+@triton.jit
+def stored_below_a_threshold(x, out, stride, width, BLOCK: tl.constexpr):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    tl.store(lanes_of(out, width, BLOCK), tl.log(1 + tl.exp(row)), mask=row < 20)
+    tl.store(lanes_of(out, width, BLOCK), row, mask=row >= 20)
+
+
+@triton.jit
+def mish(x, out, stride, width, BLOCK: tl.constexpr):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    tl.store(lanes_of(out, width, BLOCK), row * (2 * tl.sigmoid(2 * tl.log(1 + tl.exp(row))) - 1))
+
+
+@triton.jit
+def stored_unless_zero(x, out, stride, width, BLOCK: tl.constexpr):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    scale = tl.max(tl.abs(row))
+    tl.store(lanes_of(out, width, BLOCK), row / scale, mask=scale > 0)
+
+
+@triton.jit
+def returns_early(x, out, stride, width, BLOCK: tl.constexpr):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    scale = tl.max(tl.abs(row))
+    if scale == 0:
+        return
+    tl.store(lanes_of(out, width, BLOCK), row / scale)
+
+
+@triton.jit
+def adds_its_own_test(x, out, stride, width, BLOCK: tl.constexpr):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    scale = tl.max(tl.abs(row))
+    tl.store(lanes_of(out, width, BLOCK), row / (scale + (scale == 0)))
+
+
+@triton.jit
+def floored_by_an_argument(x, out, stride, width, BLOCK: tl.constexpr, floor=1e-8):
+    row = tl.load(lanes_of(x, stride, BLOCK))
+    tl.store(lanes_of(out, width, BLOCK), row / tl.maximum(tl.max(tl.abs(row)), floor))
+
+
+GUARDED = (
+    *(exponent_is_masked_too, clamped_by_an_argument, folded_and_scaled, stored_below_a_threshold, mish),
+    *(stored_unless_zero, returns_early, adds_its_own_test, floored_by_an_argument),
+)
+
+
+@cases({kernel.__name__: Case(map_rows, kernel, noise(2, 16)) for kernel in GUARDED})
+def test_other_guards(program):
+    assert_left_alone(program)
+
+
+def test_a_running_maximum_needs_a_second_block():
+    def in_blocks_of_four(kernel, x):
+        out = x.new_empty(len(x))
+        kernel[(len(x),)](x, out, x.stride(0), x.shape[1], BLOCK=4)
+        return out
+
+    assert_left_alone(Case(reduce_rows, one_turn, noise(2, 11)))
+    assert_repaired(
+        "masked-infinity", Case(in_blocks_of_four, one_turn, LATE_START, lambda x: x.logsumexp(1) - x[0, 0])
+    )
+
+
+@triton.jit
+def divides_by_a_weight(x, out, stride, width, BLOCK: tl.constexpr):
+    top, mass, gates = -float("inf"), 0.0, 0.0
+    for start in range(0, BLOCK, 4):
+        block = tl.load(x + tl.program_id(0) * stride + start + tl.arange(0, 4))
+        new = tl.maximum(top, tl.max(block))
+        weights = tl.exp(block - new)
+        mass = mass * tl.exp(top - new) + tl.sum(weights)
+        top, gates = new, gates + tl.sum(1 / (1 + 1 / weights))
+    tl.store(out + tl.program_id(0), gates + mass)
+
+
+def test_only_a_running_total_divides_as_one():
+    case = Case(reduce_rows, divides_by_a_weight, noise(2, 16, scale=999))
+    (x,), (backend, program) = case.inputs(DEVICE), compiled(case.program())
+    torch.testing.assert_close(program(x), case.program()(x))
+    assert backend.findings

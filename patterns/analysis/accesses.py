@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.probes import Counter, Moment, count, evaluate
+from fixed_inductor.patterns.analysis.ranges import increment
 from fixed_inductor.patterns.analysis.stored import stored
 from fixed_inductor.patterns.kernels.value import in_kernel
 from fixed_inductor.patterns.value import Value, hint, reach
@@ -73,6 +74,11 @@ class Layout:
         """Whether it is contiguous in some order of its dimensions."""
         return _merged(sorted(self.dims)) in ([], [(1, self.numel)])
 
+    @property
+    def is_square(self) -> bool:
+        """Whether it has the same shape with its dimensions in memory order."""
+        return [size for _, size in sorted(self.dims)] == [size for _, size in self.dims]
+
     def has_step(self, step: Step) -> bool:
         """Whether that walks along a dimension, or along several that act as one."""
         dims = _merged(self.dims if self.is_dense else sorted(self.dims))
@@ -111,6 +117,31 @@ def _may_point(value: Value) -> bool:
     return value.is_pointer or value.op in (ops.BLOCK_POINTER, ops.BRANCH, ops.LOOP)
 
 
+@stored
+def _degree(value: Value) -> int:
+    """0 if an integer or an address is the same everywhere, and 1 if it is linear in lanes, programs and turns."""
+    op = value.op
+    if op in (ops.ARANGE, ops.PROGRAM_ID):
+        return 1
+    if op is ops.LOOP:
+        step = increment(value)
+        is_even = step is not None and value not in step[0].ancestors() and not _degree(step[0])
+        return max(_degree(value.operand), _degree(value.loops[-1])) if is_even else 2
+    if op in (ops.LOAD, ops.BRANCH) or op.is_opaque:
+        return 2
+    degrees = [_degree(operand) for operand in value.operands]
+    if op is ops.LOOP_INDEX:
+        return 2 if any(degrees[1:]) else max(degrees[0], 1)
+    if op is ops.MUL:
+        return sum(degrees)
+    is_linear = op in (ops.ADD, ops.SUB, ops.NEG, ops.CAST) or (op is ops.VIEW and _keeps_lines(value))
+    return max(degrees) if is_linear else 2 * any(degrees)
+
+
+def _keeps_lines(view: Value) -> bool:
+    return set(view.operand.shape) - {1} <= set(view.shape)
+
+
 @dataclass(frozen=True)
 class Access:
     """A load, a store or an atomic, under its own mask or under one that it might be given."""
@@ -137,6 +168,32 @@ class Access:
     @cached_property
     def layout(self) -> Layout | None:
         return None if self.pointer is None else Layout.of(self.pointer)
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the graph may add something to what the kernel writes to that tensor."""
+        return any(own.memory and own.memory.is_shifted for own in in_kernel(filter(None, [self.pointer])))
+
+    @property
+    def is_even(self) -> bool:
+        """Whether `steps`, which looks at a few places, is certain to hold at all of them. A repair needs that."""
+        ends = (self.block(Moment.of(self.value).moved(counter, -1)) for counter in self._counters)
+        return _degree(self.value.operand) <= 1 and all(end is not None and end[1].flatten()[0] for end in ends)
+
+    @property
+    def is_box(self) -> bool:
+        """Whether its mask only cuts indices of the address off at fixed limits, and so has no holes."""
+        terms = list(self.value.operand.ancestors())
+
+        def is_limit(test: Value) -> bool:
+            if test.op not in (ops.LT, ops.LE, ops.GT, ops.GE):
+                return False
+            limit, index = sorted(test.operands, key=_degree)
+            return not _degree(limit) and any(map(index.is_computed_like, terms))
+
+        joins = (ops.AND, ops.VIEW)
+        parts = reach([self.mask] if self.mask else [], lambda x: x.operands if x.op in joins else ())
+        return self.is_even and all(part.op in joins or is_limit(part) for part in parts)
 
     def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The offsets, and which of them are used, at the start and at the far ends of the launch."""
@@ -221,11 +278,19 @@ class Access:
         return self.value.numel if mask is None else int((mask != 0).expand(self.value.shape).sum())
 
     @property
+    def repeats_a_step(self) -> bool:
+        """Whether it is sized for all of a dense tensor, yet walks one dimension twice and another never."""
+        layout, distinct = self.layout, {step[:2] for step in self.steps}
+        return bool(layout and layout.is_dense and len(distinct) < len(self.steps) and self.reached == layout.numel)
+
+    @property
     def ignores_strides(self) -> bool:
-        """Whether it takes a step that a contiguous tensor would have, and its own has not."""
+        """Whether it takes steps that its tensor has no room for, though a contiguous one might."""
         layout = self.layout
         if layout is None or layout.is_contiguous:
             return False
+        if self.repeats_a_step:
+            return True
         strays = [step for step in self.steps if not layout.has_step(step)]
         if [step[::2] for step in strays] == [(layout.dims[0][0], True)] and strays[0].places != layout.numel:
             return False  # The lanes start along a row, and only go too far.
@@ -235,7 +300,8 @@ class Access:
     def covers_densely(self) -> bool:
         """Whether it reaches each offset below the tensor's number of elements once, and no other."""
         start = self.block(Moment.of(self.value))
-        return bool(self.layout and self.runs == [(1, self.layout.numel)] and start and start[0].flatten()[0] == 0)
+        is_one_run = self.layout is not None and self.runs == [(1, self.layout.numel)] and self.is_even
+        return bool(is_one_run and start and start[0].flatten()[0] == 0)
 
     @property
     def _counters(self) -> dict[Counter, Value]:

@@ -7,6 +7,7 @@ import torch
 
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.accesses import Layout, pointed_into
+from fixed_inductor.patterns.analysis.constants import literal
 from fixed_inductor.patterns.kernels.kernel import Copy, Kernel
 from fixed_inductor.patterns.kernels.rewrite import Edit, wrap
 from fixed_inductor.patterns.kernels.source import Site
@@ -47,16 +48,22 @@ def source_of(value: Value, at: Value) -> str:
     kernel, own = _located(value)
     if place := _located(at)[1].site:
         variables = kernel.expressions[place].variables
-        if name := next((name for name, held in variables.items() if held is own), None):
+        if name := next((x for x, held in variables.items() if held is own and _is_shared(x, place, kernel)), None):
             return name
         if own.site and own.site.frame is place.frame and isinstance(node := own.site.node, ast.expr):
             before, parts = kernel.expressions[own.site].variables, list(ast.walk(node))
             names = [part.id for part in parts if isinstance(part, ast.Name)]
             calls = [kernel.expressions.get(Site(place.frame, part)) for part in parts if isinstance(part, ast.Call)]
             rereads = node.lineno != place.node.lineno and any(x and x.value.has(Trait.UNREPEATABLE) for x in calls)
-            if not rereads and all(before.get(name) is variables.get(name) for name in names):
+            if not rereads and all(before.get(x) is variables.get(x) and _is_shared(x, place, kernel) for x in names):
                 return ast.unparse(node) if isinstance(node, ast.Call | ast.Subscript) else f"({ast.unparse(node)})"
     raise CannotRepair("a value that the repair needs has no name at that line")
+
+
+def _is_shared(name: str, place: Site, kernel: Kernel) -> bool:
+    """Whether a variable is set by one expression under all configurations of an autotuner, which share each edit."""
+    held = (x.expressions[place].variables.get(name) for x in kernel.variants if place in x.expressions)
+    return len({value and (value.op, value.site) for value in held}) == 1
 
 
 def keep_in_fp32(exact: Iterable[Value], results: Iterable[Value] = ()) -> None:
@@ -72,7 +79,18 @@ def keep_in_fp32(exact: Iterable[Value], results: Iterable[Value] = ()) -> None:
     terms = reach(totals, lambda x: (y for y in x.data if y.dtype in HALF and y.op in (ops.MUL, ops.VIEW, ops.WHERE)))
     products = [x for x in terms if x.op is ops.MUL]
     narrow = [value for value in (*given, *products) if value.dtype in HALF]
-    _widen(reach(narrow, lambda value: (x for x in value.users if x.dtype in HALF and x.op in _PROMOTING)))
+    _widen(reach(narrow, lambda value: filter(_stays_wide, value.users)))
+
+
+def _stays_wide(user: Value) -> bool:
+    """A constant that is added and taken away again is there to round."""
+
+    def shift(step: Value) -> float:
+        numbers = (literal(x) or 0 for x in step.operands if step.op in (ops.ADD, ops.SUB))
+        return abs(sum(numbers))
+
+    rounds = shift(user) and any(shift(x) == shift(user) for x in user.users)
+    return user.dtype in HALF and user.op in _PROMOTING and not rounds
 
 
 def keep_in_int64(values: Iterable[Value]) -> None:
@@ -87,6 +105,8 @@ def pass_copy(pointer: Value, dtype: torch.dtype | None = None) -> None:
         raise CannotRepair("that takes a change to the code which launches the kernel")
     if own.memory.is_shared:
         raise CannotRepair("another argument points into the same memory")
+    if kernel.has_other_paths or _escapes(own):
+        raise CannotRepair("the kernel may reach that tensor in another way")
     if dtype is not None and not own.memory.is_temporary:
         raise CannotRepair("the tensor is not the graph's own, so it cannot be swapped for a wider one")
     if dtype is not None and not ((layout := Layout.of(own)) and layout.is_dense):
@@ -94,6 +114,17 @@ def pass_copy(pointer: Value, dtype: torch.dtype | None = None) -> None:
     if dtype is not None and _names_other_types(kernel, own):
         raise CannotRepair(TYPES_CHANGE)
     kernel.record(Copy(own.parameter, dtype))
+
+
+def _escapes(pointer: Value) -> bool:
+    """Whether an address in the tensor goes anywhere but to a plain load, store or atomic."""
+
+    def is_address(value: Value) -> bool:
+        return value.is_pointer and value.op is not ops.BLOCK_POINTER and pointed_into(value) is pointer
+
+    users = (user for x in reach([pointer], lambda x: filter(is_address, x.users)) for user in x.users)
+    ends = (user for user in users if not is_address(user) and (user.users or user.op.is_opaque))
+    return any(end.op not in (ops.LOAD, ops.STORE, ops.ATOMIC) for end in ends)
 
 
 def _names_other_types(kernel: Kernel, pointer: KernelValue) -> bool:

@@ -81,6 +81,14 @@ def assert_reported(rule, case):
     assert not any(finding.fixed for finding in backend.findings) and not backend.not_analysed
 
 
+def assert_unchanged(case):
+    """A finding is allowed, and a repair is not."""
+    backend, program = compiled(case.program())
+    program(*case.inputs("meta"))
+    assert not any(finding.fixed for finding in backend.findings), backend.findings
+    assert not backend.not_analysed, backend.not_analysed
+
+
 def assert_left_alone(case):
     findings = case.scan()
     assert not findings and not findings.not_analysed, findings

@@ -95,6 +95,6 @@ def _judge_atomic(access: Access) -> Verdict:
         "this graph passes a float32 buffer, and rounds it once", lambda: pass_copy(pointer, torch.float32)
     )
     others = (each.value for each in Access.all_in(atomic) if each.pointer in (pointer, None))
-    if any(other.spelling != "atomic_add" or other.users for other in others) or atomic.flow.has_other_paths:
+    if any(other.spelling != "atomic_add" or other.users for other in others):
         remedy = "the kernel may do more with that tensor than add to it"
     return Defect(atomic, problem, remedy)

@@ -12,10 +12,13 @@ from kernel_stage.launching import (
     assert_left_alone,
     assert_repaired,
     assert_reported,
+    assert_unchanged,
+    compiled,
     map_rows,
     noise,
     reduce_rows,
 )
+from kernel_stage.support import DEVICE
 
 halves = partial(noise, dtype=torch.float16)
 #: One rounding to fp16, and a little for the arithmetic in fp32.
@@ -178,3 +181,25 @@ LOOKALIKES = {
 @cases(LOOKALIKES)
 def test_lookalikes(program):
     assert_left_alone(program)
+
+
+@triton.jit
+def rounded_by_a_large_addend(x, out, stride, width, BLOCK: tl.constexpr):
+    tl.store(out + tl.program_id(0), (tl.sum(load_row(x, stride, BLOCK)) + 1536.0) - 1536.0)
+
+
+def test_a_widened_total_is_still_rounded_to_a_whole_number():
+    case = Case(reduce_rows, rounded_by_a_large_addend, halves(4, 64))
+    (x,), (backend, program) = case.inputs(DEVICE), compiled(case.program())
+    assert torch.equal(program(x), x.float().sum(1).round()) and backend.findings
+
+
+@triton.jit
+def also_through_a_descriptor(x, slots, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + tl.load(slots + at), tl.load(x + at))
+    tl.make_tensor_descriptor(out, [8], [1], [8]).atomic_add([0], tl.full((8,), 1, tl.float16))
+
+
+def test_a_buffer_that_is_reached_in_another_way_keeps_its_dtype():
+    assert_unchanged(Case(lambda kernel, x: scatter(kernel, x, 8), also_through_a_descriptor, halves(1024)))

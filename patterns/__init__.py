@@ -32,6 +32,7 @@ from fixed_inductor.patterns.edits.replace import (
     substitute,
 )
 from fixed_inductor.patterns.edits.widen import widen
+from fixed_inductor.patterns.graph.shifts import EPSILON
 from fixed_inductor.patterns.ops import Trait
 from fixed_inductor.patterns.pattern import Match, Op, Var
 from fixed_inductor.patterns.rule import Rule
@@ -40,6 +41,7 @@ from fixed_inductor.patterns.verdicts import Defect, LeftAlone, Repair, Verdict
 
 __all__ = [
     "BYTES",
+    "EPSILON",
     "FP8",
     "HALF",
     "Access",

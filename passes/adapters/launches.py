@@ -23,6 +23,7 @@ from torch._higher_order_ops.triton_kernel_wrap import (
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fixed_inductor.patterns.graph.shifts import may_be_shifted
 from fixed_inductor.patterns.kernels.source import Grid, Memory
 from fixed_inductor.patterns.location import Location, user_frames
 
@@ -69,7 +70,12 @@ class LaunchNode:
         outside = (x for x in self.node.graph.nodes if x.op in ("placeholder", "get_attr"))
         given = {_storage(example) for example in map(_example, outside) if isinstance(example, Tensor)}
         return {
-            name: Memory(x, storages[_storage(x)] > 1, _storage(x) not in given and not x.requires_grad)
+            name: Memory(
+                x,
+                is_shared=storages[_storage(x)] > 1,
+                is_temporary=_storage(x) not in given and not x.requires_grad,
+                is_shifted=may_be_shifted(self._settings["kwargs"][name], self.node, self._results(name), _example),
+            )
             for name, x in tensors.items()
         }
 
@@ -86,7 +92,7 @@ class LaunchNode:
         if dtype is not None and self.node.target is triton_kernel_wrapper_mutation:
             with graph.inserting_after(self.node):
                 self._call(aten.copy_.default, original, copy)
-        for result in [user for user in self.node.users if user.args[1:] == (name,)]:  # Of the functional form.
+        for result in self._results(name):
             result.meta["val"] = self.node.meta["val"][name] = _example(copy)
             with graph.inserting_after(result):
                 rounded = self._call(prims.convert_element_type.default, result, _example(original).dtype)
@@ -100,6 +106,10 @@ class LaunchNode:
     @property
     def _settings(self) -> dict[str, Any]:
         return dict(self.node.kwargs)
+
+    def _results(self, name: str) -> list[Node]:
+        """What the functional form gives for an argument."""
+        return [user for user in self.node.users if user.args[1:] == (name,)]
 
     def _call(self, op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
         node = self.node.graph.call_function(op, (source, *args), kwargs)

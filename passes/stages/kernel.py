@@ -62,7 +62,9 @@ def run(gm: GraphModule, review: Review) -> None:
 def _signature(kernel: Kernel) -> object:
     """All that a verdict on one launch may rest on, but for the source."""
     launch = kernel.launch
-    tensors = [(x.tensor.shape, x.tensor.stride(), x.is_shared, x.is_temporary) for x in launch.memory.values()]
+    tensors = [
+        (x.tensor.shape, x.tensor.stride(), x.is_shared, x.is_temporary, x.is_shifted) for x in launch.memory.values()
+    ]
     return launch.arguments, launch.integers, launch.grid, tensors
 
 

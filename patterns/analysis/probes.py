@@ -73,9 +73,14 @@ def evaluate(value: Value, moment: Moment) -> Tensor | None:
     blocks = [block for operand in value.operands if (block := evaluate(operand, moment)) is not None]
     if len(blocks) < len(value.operands) or (op in (ops.FLOORDIV, ops.REMAINDER, ops.CDIV) and not blocks[1].all()):
         return None
+    result: Tensor | None
     if op in _ARITHMETIC:
-        return _ARITHMETIC[op](*(block if value.dtype == torch.bool else block.long() for block in blocks))
-    return _moved(value, blocks[0])
+        result = _ARITHMETIC[op](*(block if value.dtype == torch.bool else block.long() for block in blocks))
+    else:
+        result = _moved(value, blocks[0])
+    if result is not None and value.dtype in (torch.uint32, torch.uint64) and (result < 0).any():
+        return result % 2**32 if value.dtype == torch.uint32 else None
+    return result
 
 
 def count(counter: Value, moment: Moment) -> int | None:

@@ -66,6 +66,8 @@ class Memory:
     is_shared: bool = False
     #: Whether the graph allocates it, so that nothing outside can be looking at it while the kernel runs.
     is_temporary: bool = False
+    #: Whether the graph may add something to what the kernel writes there.
+    is_shifted: bool = False
 
 
 @dataclass(frozen=True)

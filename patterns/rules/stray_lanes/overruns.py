@@ -13,9 +13,11 @@ from fixed_inductor.patterns import (
     Verdict,
     add_argument,
     ops,
+    paths,
     reach,
     source_of,
 )
+from fixed_inductor.patterns.rules.stray_lanes.padding import padding, sources
 
 
 def judge_access(value: Value) -> Verdict:
@@ -66,7 +68,15 @@ def _fitting_mask(access: Access) -> Value | None:
 def _mask(access: Access) -> None:
     if access.mask is not None or (mask := _fitting_mask(access)) is None:
         raise CannotRepair("the kernel does not say where the data ends")
+    if access.value.op is ops.STORE and _stays_in_storage(access) and _may_fill_padding(access.value.operands[1]):
+        raise CannotRepair("the kernel may mean to fill the padding around a view")
     add_argument(access.value, f"mask={source_of(mask, access.value)}")
+
+
+def _may_fill_padding(data: Value) -> bool:
+    """Whether the lanes past a bound are selected, or hold zeros."""
+    bounds = ((axis, bound) for axis in range(-len(data.shape), 0) for bound in sources(data, axis))
+    return paths.origin(data).op is ops.WHERE or any(padding(data, axis, bound.test) == 0 for axis, bound in bounds)
 
 
 def _hides_the_strays(mask: Value, access: Access) -> bool:
@@ -78,7 +88,7 @@ def _hides_the_strays(mask: Value, access: Access) -> bool:
     masked = Access(access.value, mask)
     blocks = list(masked.blocks())
     is_inside = bool(blocks) and all(torch.all(layout.holds(offsets[used])) for offsets, used in blocks)
-    return is_inside and masked.reached == layout.numel
+    return is_inside and masked.reached == layout.numel and masked.is_box
 
 
 def _is_all_that_counts(mask: Value, value: Value) -> bool:

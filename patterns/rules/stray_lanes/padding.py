@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from fixed_inductor.patterns import Trait, Value, compute, facts, ops, stored
+from fixed_inductor.patterns import Trait, Value, compute, facts, ops, paths, stored
 
-#: A number beyond this stands for an infinity: adding data to it changes nothing that matters.
-SENTINEL = 1e4
+#: A number beyond this stands for an infinity: its exponential is negligible, even after data is added to it.
+SENTINEL = 100
 
 
 class Filling(enum.Enum):
@@ -113,9 +113,13 @@ def padding(value: Value, axis: int, test: Value) -> float | Filling:
 
 def _combined(value: Value, operands: list[float | Filling]) -> float | Filling:
     op, numbers = value.op, [operand for operand in operands if not isinstance(operand, Filling)]
+    if any(map(math.isnan, numbers)):
+        return math.nan if value.has(Trait.ADDS | Trait.SCALES) or paths.is_transparent(value) else Filling.UNKNOWN
     if op in (ops.MUL, ops.MATMUL) and 0 in operands:
-        return 0
+        return math.nan if op is ops.MUL and any(map(math.isinf, numbers)) else 0
     if not operands or Filling.UNKNOWN in operands or op is ops.MATMUL:
+        return Filling.UNKNOWN
+    if any(numbers) and (value.has(Trait.MAKES_WHOLE) or _truncates(value)):
         return Filling.UNKNOWN
     if op in (ops.VIEW, ops.CAST) or (op is ops.DIV and operands == [0, Filling.DATA]):
         return operands[0]
@@ -128,6 +132,10 @@ def _combined(value: Value, operands: list[float | Filling]) -> float | Filling:
         return (-numbers[0] if is_negated else numbers[0]) if value.has(Trait.ADDS) else Filling.UNKNOWN
     is_known = value.has(Trait.ADDS | Trait.SCALES) or op in (ops.ABS, ops.EXP, ops.EXP2, ops.POW, ops.SQRT)
     return Filling.DATA if is_known and not value.has(Trait.MAKES_WHOLE) else Filling.UNKNOWN
+
+
+def _truncates(value: Value) -> bool:
+    return value.op is ops.CAST and value.operand.is_float and not value.is_float
 
 
 def _folded(value: Value, numbers: list[float]) -> float | Filling:

@@ -22,6 +22,7 @@ from fixed_inductor.patterns import (
     rewrite_source,
     source_of,
 )
+from fixed_inductor.patterns.rules.stray_lanes.corrections import is_corrected, may_be_corrected
 from fixed_inductor.patterns.rules.stray_lanes.overruns import count_strays
 from fixed_inductor.patterns.rules.stray_lanes.padding import SENTINEL, Bound, Filling, bounds_in, padding, sources
 
@@ -44,9 +45,9 @@ def judge_reduction(reduction: Value) -> Verdict:
     if not (strays := [stray for stray in strays if _may_fail(stray.bound, stray.reader)]):
         return LeftAlone("the block divides the size")
     reader, term, axis, bound = strays[0]
-    if reduction.op is ops.SUM and _is_corrected(reduction):
+    if reduction.op is ops.SUM and is_corrected(reduction):
         return LeftAlone("the sum may be corrected for the stray lanes afterwards")
-    if _averages_the_block(reduction) or any(_stores_padding(each, bound) for each in Access.all_in(reduction)):
+    if _averages_padding(reduction, bound) or any(_stores_padding(each, bound) for each in Access.all_in(reduction)):
         return LeftAlone("the kernel pads its data on purpose")
     if reduction.op is ops.AMAX and _shifted_exponents(reduction):
         return LeftAlone("the maximum only shifts an exponent, which any number does")
@@ -68,6 +69,10 @@ def judge_reduction(reduction: Value) -> Verdict:
         if reduction.flow.is_supposed or not term.is_float:
             return LeftAlone("only the data can say whether the padding wins")
         remedy = f"the padding does no harm if the {kind} of the data never passes it"
+    elif reduction.op is ops.SUM and may_be_corrected(reduction):
+        remedy = "something is added to the sum afterwards, which may take the padding away"
+    elif paths.origin(term).op is ops.LOAD and isinstance(filling, int | float) and math.isfinite(filling):
+        remedy = "the load asks for that padding, so it may be meant to count"
     return Defect(reader, problem, remedy, [reduction])
 
 
@@ -95,6 +100,8 @@ def _terms(reduction: Value) -> list[tuple[Value, Value]]:
 def _is_neutral(filling: float | Filling, term: Value, reduction: Value) -> bool:
     if isinstance(filling, Filling):
         return filling is Filling.UNKNOWN
+    if math.isnan(filling):
+        return reduction.has(Trait.PICKS)  # Triton's extremes pass over it.
     if reduction.has(Trait.PICKS) and _is_passed_anyway(filling, reduction):
         return True
     low, high = facts.range(term)
@@ -149,31 +156,20 @@ def _runs_to(limit: Value, index: Value) -> bool:
     return paths.origin(index.operands[1], lambda x: x.op in (ops.CDIV, ops.CAST, ops.VIEW)).is_computed_like(limit)
 
 
-def _is_corrected(total: Value) -> bool:
-    """Whether a multiple of something that may count the stray lanes is later added to the sum, or taken from it."""
+def _averages_padding(reduction: Value, bound: Bound) -> bool:
+    """Whether it, or an earlier sum of the same lanes, is divided by the number of all lanes, stray ones among them."""
 
-    def parts(value: Value) -> list[Value]:
-        if value.op in (ops.LOAD, ops.LOOP) or value.has(Trait.REDUCES | Trait.COMPARES):
-            return []
-        return value.operands[:1] if value.op is ops.DIV else value.data
+    def has_the_lanes(total: Value) -> bool:
+        return any(bound in sources(total.operand, dim - len(total.operand.shape)) for dim in paths.reduced_dims(total))
 
-    later = list(reach([total], lambda x: (user for user in x.users if user.numel == total.numel)))
-    terms = [x for step in later if step.op in (ops.ADD, ops.SUB) for x in step.operands if x not in later]
-    return any(map(_may_count, reach(terms, parts)))
+    def is_mean(total: Value, user: Value) -> bool:
+        product = facts.product(user)
+        sizes = [facts.sampled_range(x) for x in product.denominator if not x.is_computed_like(bound.sides[1])]
+        divisor = math.prod(size.low if size.low == size.high else 0 for size in sizes)
+        return len(product.powers) == 1 + len(sizes) and product.coefficient * facts.reduced_count(total) == divisor
 
-
-def _may_count(value: Value) -> bool:
-    """Any whole number may: the launcher or a constexpr can have worked it out. So may a sum that reads no block."""
-    if value.op is ops.SUM:
-        return not any(x.op is ops.LOAD and x.shape for x in paths.upstream(value.operand, lambda step: step.shape))
-    low, high = facts.sampled_range(value)
-    return low != 0 and float(low).is_integer() if low == high else value.is_integer
-
-
-def _averages_the_block(total: Value) -> bool:
-    """Whether the sum is divided by the number of all lanes, the stray ones among them."""
-    products = (facts.product(user) for user, _ in paths.readers(total))
-    return any(len(x.powers) == 1 and x.coefficient * facts.reduced_count(total) == 1 for x in products)
+    totals = (x for x in reduction.ancestors() if x is reduction or (x.op is ops.SUM and has_the_lanes(x)))
+    return any(is_mean(total, user) for total in totals for user, _ in paths.readers(total))
 
 
 def _stores_padding(access: Access, bound: Bound) -> bool:

@@ -19,7 +19,9 @@ class StrayLanes(Rule):
 
     **Repair.** The reduction gets its neutral value in those lanes. A load or a store that passes the end of a row or
     a tensor gets the mask that the kernel has for the same lanes elsewhere, if that hides exactly the stray ones, and
-    is reported otherwise. So is a maximum over padding of 0, which is right if the data is never negative.
+    is reported otherwise. So is a maximum over padding of 0, which is right if the data is never negative;
+    a sum that the kernel or the graph adds a term to, which may correct it; a sum of the `other` that a load asks for;
+    and a store that may be meant to fill the padding around a view.
 
     **Left alone.** A block that divides the size under every configuration; padding that a factor of 0 or a `where`
     removes; a sum that is corrected for the number of stray lanes; zeros on both sides, as around a convolution; a

@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import operator
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from torch._higher_order_ops.triton_kernel_wrap import (
     triton_kernel_wrapper_functional,
     triton_kernel_wrapper_mutation,
 )
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fixed_inductor.patterns.graph.shifts import may_be_shifted
@@ -34,6 +35,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 class LaunchNode:
     module: GraphModule
     node: Node
+    #: The node that runs each subgraph.
+    callers: Mapping[Graph, Node]
 
     @property
     def launcher(self) -> Any:
@@ -69,12 +72,13 @@ class LaunchNode:
         storages = Counter(map(_storage, tensors.values()))
         outside = (x for x in self.node.graph.nodes if x.op in ("placeholder", "get_attr"))
         given = {_storage(example) for example in map(_example, outside) if isinstance(example, Tensor)}
+        nodes = self._settings["kwargs"]
         return {
             name: Memory(
                 x,
                 is_shared=storages[_storage(x)] > 1,
                 is_temporary=_storage(x) not in given and not x.requires_grad,
-                is_shifted=may_be_shifted(self._settings["kwargs"][name], self.node, self._results(name), _example),
+                is_shifted=may_be_shifted(nodes[name], self.node, self._results(name), self.callers, _example),
             )
             for name, x in tensors.items()
         }
@@ -135,10 +139,18 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
 
 def launches(gm: GraphModule) -> list[LaunchNode]:
     """Those of `gm`, and of the graphs inside it."""
+    modules = [module for module in gm.modules() if isinstance(module, GraphModule)]
+    callers = {
+        body.graph: user
+        for module in modules
+        for node in module.graph.find_nodes(op="get_attr")
+        if isinstance(body := getattr(module, node.target, None), GraphModule)
+        for user in node.users
+        if user.args[:1] == (node,)  # Not the backward of an `autograd.Function`.
+    }
     return [
-        LaunchNode(module, node)
-        for module in gm.modules()
-        if isinstance(module, GraphModule)
+        LaunchNode(module, node, callers)
+        for module in modules
         for target in (triton_kernel_wrapper_mutation, triton_kernel_wrapper_functional)
         for node in module.graph.find_nodes(op="call_function", target=target)
     ]

@@ -61,6 +61,16 @@ def by_a_second_kernel(totals, x):
     return totals
 
 
+class Totals(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return reduce_rows(exponentials, x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient[:, None].expand(3, 11)
+
+
 def starting_from(start):
     def launch(kernel, x):
         out = x.new_zeros(len(x)) if start is None else x.new_full((len(x),), start)
@@ -78,6 +88,7 @@ CORRECTED_OUTSIDE = {
     "a second kernel": Case(then(by_a_second_kernel), exponentials, ODD),
     "the mean": Case(then(lambda var, x: var - x.mean(1) ** 2 * 5 / 11), mean_squared_gap, ODD),
     "addcmul": Case(then(lambda var, x: var.addcmul(x.mean(1), x.mean(1), value=-5 / 11)), mean_squared_gap, ODD),
+    "outside a function": Case(lambda _, x: Totals.apply(x) - 5, None, noise(3, 11, then=torch.Tensor.requires_grad_)),
     "a start below zero": Case(starting_from(-5.0), added_atomically, ODD),
 }
 
@@ -284,11 +295,13 @@ def test_neutral_padding(program):
 def weighted_scores(x, out, stride, width, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
     row = tl.load(x + tl.program_id(0) * stride + at, mask=at < width, other=float("-inf"))
-    tl.store(out + tl.program_id(0), tl.sum(tl.exp(row - tl.max(row)) * row))  # here
+    tl.store(out + tl.program_id(0), tl.sum(tl.exp(row - tl.max(row)) * row) - 1)  # here
 
 
 def test_zero_times_infinite_padding_is_not_neutral():
-    assert_repaired(RULE, Case(reduce_rows, weighted_scores, ODD, lambda x: ((x - x.amax(1, True)).exp() * x).sum(1)))
+    assert_repaired(
+        RULE, Case(reduce_rows, weighted_scores, ODD, lambda x: ((x - x.amax(1, True)).exp() * x).sum(1) - 1)
+    )
 
 
 # A store fills the padding of a view, or needs lanes that a mask would hide.

@@ -45,7 +45,9 @@ def judge_reduction(reduction: Value) -> Verdict:
     if not (strays := [stray for stray in strays if _may_fail(stray.bound, stray.reader)]):
         return LeftAlone("the block divides the size")
     reader, term, axis, bound = strays[0]
-    if reduction.op is ops.SUM and is_corrected(reduction):
+    filling = padding(term, axis, bound.test)
+    is_finite_sum = reduction.op is ops.SUM and (isinstance(filling, Filling) or math.isfinite(filling))
+    if is_finite_sum and is_corrected(reduction):
         return LeftAlone("the sum may be corrected for the stray lanes afterwards")
     if _averages_padding(reduction, bound) or any(_stores_padding(each, bound) for each in Access.all_in(reduction)):
         return LeftAlone("the kernel pads its data on purpose")
@@ -57,8 +59,7 @@ def judge_reduction(reduction: Value) -> Verdict:
             rewrite_source(stray.term, stray.selection(_neutral(reduction, stray.term), stray.reader), stray.reader)
         _shift_by_the_data(term)
 
-    filling = padding(term, axis, bound.test)
-    held = filling.value if isinstance(filling, Filling) else f"{filling:g}"
+    held = filling.value if isinstance(filling, Filling) else f"{filling:g}".replace("nan", "NaN")
     kind = {ops.AMAX: "maximum", ops.AMIN: "minimum"}.get(reduction.op, "sum")
     when = "if the block does not divide the size, " if reduction.flow.is_supposed else ""
     problem = f"{when}the masked lanes of a block hold {held} when they enter a {kind}"
@@ -69,9 +70,9 @@ def judge_reduction(reduction: Value) -> Verdict:
         if reduction.flow.is_supposed or not term.is_float:
             return LeftAlone("only the data can say whether the padding wins")
         remedy = f"the padding does no harm if the {kind} of the data never passes it"
-    elif reduction.op is ops.SUM and may_be_corrected(reduction):
+    elif is_finite_sum and may_be_corrected(reduction):
         remedy = "something is added to the sum afterwards, which may take the padding away"
-    elif paths.origin(term).op is ops.LOAD and isinstance(filling, int | float) and math.isfinite(filling):
+    elif is_finite_sum and paths.origin(term).op is ops.LOAD:
         remedy = "the load asks for that padding, so it may be meant to count"
     return Defect(reader, problem, remedy, [reduction])
 

@@ -277,7 +277,7 @@ def test_lookalikes(program):
 
 
 @triton.jit
-def one_turn(x, out, stride, width, BLOCK: tl.constexpr):
+def one_turn(x, out, stride, width: tl.constexpr, BLOCK: tl.constexpr):
     top, mass = -float("inf"), 0.0
     for start in range(0, width, BLOCK):
         at = start + tl.arange(0, BLOCK)

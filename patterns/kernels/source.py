@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +34,14 @@ class Function:
                 return definition
         raise UnreadableKernel("its source is not one function definition")
 
+    @cached_property
+    def locals(self) -> set[str]:
+        return assigned(self.parse())
+
+
+def assigned(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
 
 #: The number of programs along each axis.
 Grid = tuple[int | torch.SymInt | None, ...]
@@ -57,6 +66,8 @@ class Memory:
     is_shared: bool = False
     #: Whether the graph allocates it, so that nothing outside can be looking at it while the kernel runs.
     is_temporary: bool = False
+    #: Whether the graph may add something to what the kernel writes there.
+    is_shifted: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,8 +108,7 @@ class Frame:
         return [self.caller, *self.caller.frame.callers] if self.caller else []
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """An expression, or an augmented assignment, in one call of a function."""
 
     frame: Frame

@@ -12,6 +12,7 @@ from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.constants import limits
 from fixed_inductor.patterns.graph.flow import Change, Flow
 from fixed_inductor.patterns.graph.node_value import NodeValue
+from fixed_inductor.patterns.ops import Trait
 from fixed_inductor.patterns.rule import Rule
 from fixed_inductor.patterns.value import Value
 
@@ -90,7 +91,7 @@ def cut(rule: Rule, at: Value, involved: Iterable[Value], change: Change | None)
         graph.output([copies[node] for node in outputs])
         return GraphModule({}, graph).forward
 
-    old = (flow.value(node) for node in sorted(inside - edit.added))
+    old = [flow.value(node) for node in sorted(inside - edit.added)]
     watched = {x: bounds for x, bounds in _endangered(rule, at, old, edit) if x in inside or x in inputs}
     region = Region(
         (rule.name, at.frames[0].filename, at.frames[0].lineno),
@@ -153,8 +154,9 @@ class _Edit:
         return [(old, new) for old, new in pairs if old is not new]
 
 
-def _endangered(rule: Rule, at: NodeValue, old: Iterable[Value], edit: _Edit) -> Iterator[tuple[Node, Bounds]]:
-    """For too large, the defect's own value, or what it casts. For too small, the operands that have a pole at 0."""
+def _endangered(rule: Rule, at: NodeValue, old: Sequence[NodeValue], edit: _Edit) -> Iterator[tuple[Node, Bounds]]:
+    """For too large, the defect's own value or what it casts, and the sums that follow an exponential. For too small,
+    the operands that have a pole at 0."""
 
     def operand(value: Value, index: int) -> NodeValue | None:
         assert isinstance(value, NodeValue)
@@ -162,8 +164,11 @@ def _endangered(rule: Rule, at: NodeValue, old: Iterable[Value], edit: _Edit) ->
             return None
         return value.flow.value(next((old for old, new in edit.swaps(value.node) if new is now.node), now.node))
 
-    if rule.fails_when == "large" and (x := operand(at, 0) if at.op is ops.CAST else at):
+    can_overflow = rule.fails_when == "large" and not at.has(Trait.REDUCES_MAGNITUDE)
+    if can_overflow and (x := operand(at, 0) if at.op is ops.CAST else at):
         yield x.node, limits(at.dtype)
+    if can_overflow and at.op in (ops.EXP, ops.EXP2):
+        yield from ((x.node, limits(x.dtype)) for x in old if x.op is ops.SUM and x.node > at.node)
     for value in old if rule.fails_when == "small" else ():
         if 0 in value.op.poles and (x := operand(value, value.op.pole_operand)) and x.is_float:
             info = torch.finfo(x.dtype)

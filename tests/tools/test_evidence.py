@@ -51,6 +51,18 @@ def test_headroom_is_how_far_a_probability_may_shrink(value, manifest):
     assert found.error_after < 2**-22
 
 
+def test_the_sum_of_exponentials_has_less_headroom_than_they_do():
+    findings = scan(lambda x: (weights := x.exp()) / weights.sum(-1, keepdim=True), rows(2.0))
+    (found,) = (finding.evidence for finding in findings if finding.rule == "unshifted-softmax")
+    assert not found.manifest and found.headroom == pytest.approx(65504 / (64 * math.exp(2)), rel=1e-12)
+
+
+def test_a_masked_exponential_has_headroom_and_a_masked_root_has_none():
+    x, mask = rows(2.0).requires_grad_(), torch.arange(64) < 60
+    assert evidence(lambda x, mask: x.exp() * mask, x, mask).headroom == pytest.approx(65504 / math.exp(2), rel=1e-12)
+    assert evidence(lambda x, mask: x.sqrt().where(mask, 0), x, mask).headroom is None
+
+
 def test_rounding_is_measured_and_has_no_headroom():
     close, spread = torch.tensor([[1, 1 + 2**-7]], dtype=BF16), torch.randn(4, 64).to(BF16)
     assert vars(evidence(centre, close)) == {"manifest": True, "error_before": 1, "error_after": 0, "headroom": None}

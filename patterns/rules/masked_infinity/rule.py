@@ -71,6 +71,7 @@ class MaskedInfinity(Rule):
 
     name = "masked-infinity"
     advice = "mask or clamp the operand of the exp, root or logarithm as well as its result"
+    fails_when = "large"
     pattern = _PRODUCT | _SELECTION | Op(_LIMITS, _EXPOSED)
     kernel_pattern = PATTERN
 

@@ -50,6 +50,7 @@ class UnshiftedSoftmax(Rule):
 
     name = "unshifted-softmax"
     advice = "use torch.softmax, or subtract the maximum before the exp"
+    fails_when = "large"
     pattern = _NUMERATOR / _DIVISOR | _NUMERATOR * (1 / _DIVISOR)
 
     def judge(self, match: Match, facts: Facts) -> Verdict:

@@ -52,9 +52,8 @@ def test_headroom_is_how_far_a_probability_may_shrink(value, manifest):
 
 
 def test_the_sum_of_exponentials_has_less_headroom_than_they_do():
-    findings = scan(lambda x: (weights := x.exp()) / weights.sum(-1, keepdim=True), rows(2.0))
-    (found,) = (finding.evidence for finding in findings if finding.rule == "unshifted-softmax")
-    assert not found.manifest and found.headroom == pytest.approx(65504 / (64 * math.exp(2)), rel=1e-12)
+    found = evidence(lambda x: (weights := x.exp()) / weights.sum(-1, keepdim=True), rows(2.0).float())
+    assert not found.manifest and found.headroom == pytest.approx(torch.finfo().max / (64 * math.exp(2)), rel=1e-12)
 
 
 def test_a_masked_exponential_has_headroom_and_a_masked_root_has_none():

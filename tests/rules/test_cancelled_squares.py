@@ -112,6 +112,23 @@ def test_equal_points(squared):
     check(lambda a, b: squared(a, b).sqrt(), a, b, exact=exact, rtol=1e-5, atol=1e-5)
 
 
+def test_lengths_with_another_reader():
+    def program(a, root=torch.sqrt):
+        both = lengths(a)[:, None] + lengths(a)
+        return root(both - 2 * a @ a.T), both
+
+    check(program, torch.randn(32, 64), exact=lambda a: program(a, lambda x: x.abs().sqrt()), rtol=1e-6, atol=0.02)
+
+
+def test_a_sum_of_exponentially_many_terms():
+    def program(x):
+        for _ in range(40):
+            x = x + x
+        return x.sqrt()
+
+    assert_left_alone(program, STEPS)
+
+
 def test_a_square_below_zero():
     """Rounding leaves a few units in the last place of 2 * 64, and the root of that."""
     a = torch.randn(32, 64)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from fixed_inductor.patterns.rules.cancelled_squares.squares import factors
 
 #: A constant below this is an epsilon. It does not outweigh the rounding of large squares.
 _EPSILON = 1e-3
+#: Two lengths, a product, and some constants. Sums that share their parts have exponentially many.
+_MOST_TERMS = 8
 
 
 def judge_distance(root: Value, squared: Value) -> Verdict:
@@ -43,7 +46,9 @@ def _floored_root(x: Tensor) -> Tensor:
 def _is_expanded_square(value: Value) -> bool:
     """Two squared lengths less twice a product of the same vectors. For unit vectors, the lengths are a constant."""
     constant, lengths, products = 0.0, list[Value](), list[tuple[float, Value]]()
-    for weight, term in _terms(value):
+    if len(terms := list(islice(_terms(value), _MOST_TERMS + 1))) > _MOST_TERMS:
+        return False
+    for weight, term in terms:
         if (number := facts.literal(term)) is not None:
             constant += weight * number
         elif weight < 0:
@@ -59,14 +64,13 @@ def _is_expanded_square(value: Value) -> bool:
 
 
 def _terms(value: Value) -> Iterator[tuple[float, Value]]:
-    """`value` as a sum of terms, each with a constant weight. A sum that has other readers is one term."""
+    """`value` as a sum of terms, each with a constant weight."""
     pending = [(1.0, value)]
     while pending:
         weight, part = pending.pop()
         term = paths.origin(part, lambda x: paths.rearranges(x) or (x.op is ops.MUTATED and len(x.operands) == 1))
         scale = facts.sampled_scale(term)
-        is_own = part is value or len(term.users) == 1
-        if term.op in (ops.ADD, ops.SUB) and is_own:
+        if term.op in (ops.ADD, ops.SUB):
             pending += [(weight, term.operand), (weight if term.op is ops.ADD else -weight, term.operands[1])]
         elif term.op is ops.NEG or scale:
             pending += [(weight * (scale or -1), x) for x in term.operands if facts.sampled_value(x) is None]

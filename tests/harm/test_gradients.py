@@ -292,3 +292,27 @@ def test_joined_codes_are_detached_and_their_scale_is_trained():
     _, *gradients = evaluate(program, (parts, [scale.requires_grad_() for scale in scales]), spy := Spy(codegen=False))
     assert [(finding.rule, finding.fixed) for finding in spy.findings] == [(STACK, True)]
     assert gradients[1] != 0
+
+
+def share_of_a_clamped_sum(weights):
+    return weights[:, :1] / weights.sum(-1, keepdim=True).clamp(min=1e-3)
+
+
+#: In each row a sum is NaN, and the clamp keeps that from the gradient of the third element.
+SPOILED_ROWS = [[200, 200, -200], [math.inf, math.inf, 1], [math.inf, math.nan, 1], [math.nan, 0, 1]]
+
+
+def test_a_kept_element_overflows_under_a_clamp():
+    def program(x, live):
+        return share_of_a_clamped_sum((x.exp() + 1) * live)
+
+    x = torch.tensor(SPOILED_ROWS, requires_grad=True)
+    keeps(program, x, torch.tensor([True, False, True]).repeat(4, 1), reported=["masked-infinity"])
+
+
+def test_a_clamp_stops_the_gradient_of_a_spoiled_softmax():
+    def program(x, live):
+        return share_of_a_clamped_sum(x.exp() * live)
+
+    x = torch.tensor(SPOILED_ROWS, requires_grad=True)
+    keeps(program, x, torch.tensor([True, False, True]).repeat(4, 1), repaired=["unshifted-softmax"])

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fixed_inductor.lowering.gates import close_gate, open_gate
 from fixed_inductor.patterns import (
+    CannotRepair,
     Defect,
     Facts,
     Failure,
@@ -92,6 +93,10 @@ class MaskedInfinity(Rule):
             return LeftAlone("neither the value nor a gradient is multiplied by the discarded elements")
 
         def repair() -> None:
+            if spoiling and _meets_a_floor(discard):
+                raise CannotRepair(
+                    "a kept element may overflow too, and a clamp on the sum stops only a NaN's gradient"
+                )
             if spoiling:
                 set_operand(discard, discard.operands.index(x), insert(discard, _zero_where_masked, x, *masks))
             for step in steps:
@@ -132,6 +137,25 @@ def _is_normalised(discard: Value, x: Value) -> bool:
         if (is_divisor or reader.has(Trait.LOGARITHM)) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
             return True
     return False
+
+
+def _meets_a_floor(product: Value) -> bool:
+    """Whether its sum is differentiated through a clamp that an infinity passes.
+
+    Where one element of the sum is kept and infinite, the repair would turn a NaN there into that infinity. The clamp
+    would then pass on a gradient that it stops today, to every element of the sum.
+    """
+
+    def is_linear(step: Value) -> bool:
+        return paths.rearranges(step) or step.has(Trait.ADDS | Trait.AVERAGES | Trait.SCALES)
+
+    return any(
+        reader.op is ops.CLAMP
+        and _is_differentiated(reader)
+        and facts.failure_in(reader, steps[-1], exposure(product) & Failure.INFINITY)
+        and any(step.has(Trait.REDUCES) or step.op is ops.CUMSUM for step in steps)
+        for reader, steps in paths.readers(product, is_linear)
+    )
 
 
 def _spoiling_the_value(product: Value, x: Value, masks: tuple[Value, ...], hazards: list[Value]) -> list[Value]:

@@ -122,7 +122,8 @@ def _divide(quotient: Value, numerator: Term, terms: list[Term], constant: float
         shift = finite(shift.clamp(min=math.log(constant + floor)) if constant or floor else shift)
         total = reduce(torch.add, (x * (own - shift).exp() for x, own in zip(mantissas, exponents, strict=True)))
         total = total + (math.log(constant) - shift).exp() if constant else total
-        total = total.clamp(min=(math.log(floor) - shift).exp()) if floor else total
+        if floor:  # It stops the gradient of a NaN total. That may be infinite here, with the masked terms gone.
+            total = total.clamp(min=(math.log(floor) - shift).exp()).clamp(max=torch.finfo(total.dtype).max)
         return top * (exponent - shift).exp() / total
 
     if any(step.grad_scope != quotient.grad_scope for term in (numerator, *terms) for step in term.steps):

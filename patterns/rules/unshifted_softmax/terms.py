@@ -61,7 +61,7 @@ class Term:
 
         def largest(x: Tensor) -> Tensor:
             top = x.detach()[(None,) * (rank - x.dim())].amax(dims, keepdim=True)
-            return top.clamp(max=torch.finfo(x.dtype).max)
+            return top.nan_to_num(neginf=-math.inf)
 
         def summed(x: Tensor, top: Tensor, *weights: Tensor) -> Tensor:
             return _product((x - finite(top)).exp(), *weights).sum(dims, keepdim=not kept)
@@ -136,8 +136,8 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def finite(shift: Tensor) -> Tensor:
-    """What to subtract, so that an infinite exponent stays so."""
-    return shift.detach().nan_to_num(math.nan, neginf=0.0)
+    """What to subtract, so that an infinite exponent stays so, and a NaN does not spread to the others."""
+    return shift.detach().nan_to_num(neginf=0.0)
 
 
 def _product(*factors: Tensor) -> Tensor:

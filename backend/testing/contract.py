@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -96,9 +97,16 @@ class Contract:
             self._arguments = arguments
         ours, problem = _attempt(self.ours, call, self._arguments), None
         # Where a defect changes the data, stock may be right by chance in a call that the mended source fails too.
-        for baseline in filter(None, [self.meant, *self.baselines]):
-            if isinstance(stock := _attempt(baseline, call), Outcome):
-                problem = self._breach(call, ours, stock) if isinstance(ours, Outcome) else f"it raises {ours!r}"
+        # Where the defect was left, no rounding brings us near that source, so its trials come last.
+        order = [(self.meant, 0), *((each, _ROUNDING_TRIALS) for each in (*self.baselines, self.meant))]
+        for baseline, trials in order:
+            if baseline is None:
+                continue
+            stock = _attempt(baseline, call)
+            if isinstance(stock, Outcome) and isinstance(ours, Outcome):
+                problem = self._breach(call, ours, stock, trials)
+            elif isinstance(stock, Outcome):
+                problem = f"it raises {ours!r}"
             elif baseline is self.meant or isinstance(ours, Outcome):
                 continue
             else:
@@ -109,7 +117,7 @@ class Contract:
             raise AssertionError(f"the contract is broken with {call.description}: {problem}")
         return ours if isinstance(ours, Outcome) else None
 
-    def _breach(self, call: Call, ours: Outcome, stock: Outcome) -> str | None:
+    def _breach(self, call: Call, ours: Outcome, stock: Outcome, trials: int) -> str | None:
         for aspect, got in ours.form().items():
             want = stock.form()[aspect]
             meant = want if got == want or self.meant is None else run(self.meant, call).form()[aspect]
@@ -119,12 +127,12 @@ class Contract:
             exact = (self._exact(Call("", call.inputs, scale)) for scale in (1.0, math.inf))
             is_hidden = _is_finite(ours) and not _is_finite(stock) and [*map(_is_finite, exact)] == [True, False]
             return "the gradients are finite, so a loss scaler would take the step" if is_hidden else None
-        return self._loss_of_accuracy(call, ours, stock)
+        return self._loss_of_accuracy(call, ours, stock, trials)
 
     def _exact(self, call: Call) -> Outcome:
         return run_in_float64(self.exact or self.program, call)
 
-    def _loss_of_accuracy(self, call: Call, ours: Outcome, stock: Outcome) -> str | None:
+    def _loss_of_accuracy(self, call: Call, ours: Outcome, stock: Outcome, trials: int) -> str | None:
         """Each step is dearer than the one before, and is taken only for the values that are still in doubt."""
         theirs = stock.values(self.decode)
         coarse = [x for x in ours.inputs if x.itemsize > 1] + (ours.results if self.decode else [])
@@ -135,7 +143,7 @@ class Contract:
             return None
         exact = self._exact(call).values(None if self.exact is not self.meant else self.decode)
         exact = dict(zip(theirs, exact.values(), strict=True))
-        spreads = self._spreads(call)
+        spreads = islice(self._spreads(call), trials)
         spread: dict[str, Tensor] | None = {}
         while spread is not None:
             found = {name: doubt.harm(exact[name], spread.get(name)) for name, doubt in doubts.items()}
@@ -150,7 +158,7 @@ class Contract:
             centre = run_in_float64(self.program, call).values(self.decode)
         except _REFUSALS:
             return  # Some defects raise in eager mode, and are silent only when compiled.
-        for seed in range(_ROUNDING_TRIALS):
+        for seed in count():
             moved = run_in_float64(self.program, call, RandomRounding(seed)).values(self.decode)
             yield {name: (x.double() - centre[name].double()).abs().nan_to_num(0, 0) for name, x in moved.items()}
 

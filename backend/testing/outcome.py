@@ -1,5 +1,6 @@
 """All that a caller can see of one call, as it runs and as it would be in float64."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor
 from fixed_inductor.measure.float64 import Float64Mode
 from fixed_inductor.testing.calls import Call
 from fixed_inductor.testing.running import Program, copied, forward_and_backward, tensors
+
+_aten = torch.ops.aten
+_EXACT = (_aten.abs, _aten.amax, _aten.amin, _aten.max, _aten.min)
 
 
 @dataclass(frozen=True)
@@ -65,26 +69,38 @@ class RandomRounding(Float64Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A period is rounded too, and its error counts once for each turn.
-        if func is torch.ops.aten.remainder.Scalar and not float(args[1]).is_integer():
+        if func is _aten.remainder.Scalar and not float(args[1]).is_integer():
             args = args[0], args[1] * (1 + torch.finfo().eps * self._steps(torch.empty(())).item())
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        for x in [] if getattr(func, "is_view", True) else filter(Tensor.is_floating_point, tensors(result)):
+        for x in filter(Tensor.is_floating_point, tensors(result)) if _may_round(func, args) else ():
             info, exact = torch.finfo(x.dtype), self.exact(x).double()
             self._coarsest = max(self._coarsest, info.eps if x.itemsize > 1 else 0)
             unit = (info.eps * exact.abs().clamp(min=info.tiny)).minimum(exact.abs())
             error = (exact != x.double()) * unit * self._steps(x)
-            if func is torch.ops.aten._softmax_backward_data.default:
+            if func is _aten.log.default:
+                # A stable form never sees its operand's rounding, which then no longer cancels in `log(p) - log(p)`.
+                error += (self.exact(args[0]) != args[0].double()) * info.eps * self._steps(x)
+            if func is _aten._softmax_backward_data.default:
                 # Fused attention takes the sum in this formula from its rounded result.
                 largest = self.exact(args[0]).abs().amax(args[2], keepdim=True)
                 error += self.exact(args[1]) * self._coarsest * largest * self._steps(largest)
             if (error := error.nan_to_num(0, 0, 0)).any():
-                super().__torch_dispatch__(torch.ops.aten.copy_.default, (), (x, exact + error))
+                super().__torch_dispatch__(_aten.copy_.default, (), (x, exact + error))
         return result
 
     def _steps(self, like: Tensor) -> Tensor:
         """Between a half and 1, with either sign."""
         draws = torch.rand(like.shape, generator=self._generator, dtype=torch.float64).to(like.device) - 0.5
         return draws + draws.sign() / 2
+
+
+def _may_round(func: Any, args: Any) -> bool:
+    """False for a view, a magnitude or an extreme. The backward of an extreme looks for the elements that equal it."""
+    if getattr(func, "is_view", True):
+        return False
+    if func is _aten.linalg_vector_norm.default:
+        return math.inf not in map(abs, args[1:2])
+    return func.overloadpacket not in _EXACT
 
 
 def _named(kind: str, values: Sequence[Tensor]) -> dict[str, Tensor]:

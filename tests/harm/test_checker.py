@@ -1,0 +1,55 @@
+"""The checker allows what rounding does to a program as it is written, and no more."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import cases
+
+from fixed_inductor.testing.calls import Call
+from fixed_inductor.testing.contract import Contract
+from fixed_inductor.testing.outcome import RandomRounding, run_in_float64
+from harm.support import BF16, LOG, keeps, leaf
+
+
+def divergence_from_itself(x, log=torch.log):
+    p = x.softmax(-1)
+    return F.kl_div(log(p), p, reduction="none")
+
+
+def softmax_by_hand(x, top=lambda x: x.amax(-1, keepdim=True)):
+    scores = x * 1.1
+    weights = (scores - top(scores)).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def test_a_stable_logarithm_no_longer_cancels_a_rounded_one():
+    keeps(divergence_from_itself, torch.tensor([[18.53, 7.94, 5.99, 5.67]], requires_grad=True), repaired=[LOG])
+
+
+EXTREMES = {
+    "amax": lambda x: x.amax(-1, keepdim=True),
+    "max": lambda x: x.max(),
+    "norm": lambda x: x.norm(torch.inf),
+}
+
+
+@cases(EXTREMES, "top")
+def test_rounding_leaves_an_extreme_equal_to_its_element(top):
+    call = Call("", [leaf(4, 8, dtype=BF16)])
+    (gradient,) = run_in_float64(lambda x: softmax_by_hand(x, top), call, RandomRounding(0)).gradients
+    assert gradient.isfinite().all()
+
+
+HARMFUL = {
+    "a logarithm in bf16": (divergence_from_itself, lambda p: p.log().bfloat16().float()),
+    "an epsilon in a logarithm": (divergence_from_itself, lambda p: (p + 1e-5).log()),
+    "a gradient off by a thousandth": (softmax_by_hand, lambda x: x.amax(-1, keepdim=True) + (x - x.detach()) / 1000),
+}
+
+
+@pytest.mark.parametrize("has_meaning", [False, True])
+@cases(HARMFUL, "program, change")
+def test_harm_is_found(program, change, has_meaning):
+    meant = (lambda x: program(x)) if has_meaning else None
+    with pytest.raises(AssertionError, match="the contract is broken"):
+        Contract(program, lambda x: program(x, change), [program], meant, meant).check([[leaf(4, 8)]], dynamic=False)

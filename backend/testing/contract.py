@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fixed_inductor.patterns import Rule
 from fixed_inductor.testing.calls import Call, other_sizes, other_values
-from fixed_inductor.testing.outcome import Outcome, RandomRounding, run, run_in_float64
+from fixed_inductor.testing.outcome import GradientThroughNan, Outcome, RandomRounding, run, run_in_float64
 from fixed_inductor.testing.running import Program, assert_no_rule_failed, compiled, copied, tensors
 from fixed_inductor.testing.spy import Spy
 
@@ -24,6 +24,10 @@ _ROUNDING_TRIALS = 16
 _LARGEST_LOSS_SCALE = 2.0**16
 #: What torch raises for inputs that a program does not take.
 _REFUSALS = (RuntimeError, IndexError, ValueError)
+
+
+class InputsRefused(ValueError):
+    """The program raises for inputs that were given, with this backend and without it."""
 
 
 def assert_keeps_contract(
@@ -77,7 +81,7 @@ class Contract:
     def check(self, given: Sequence[Sequence[Any]], dynamic: bool | None) -> None:
         for index, inputs in enumerate(given):
             if (outcome := self._check(Call(f"the inputs of call {index}", inputs))) is None:
-                raise ValueError(f"the program does not take the inputs of call {index}")
+                raise InputsRefused(f"the program does not take the inputs of call {index}")
         for index, call in enumerate(other_values(inputs)):
             self._check(call, in_place=index % 3 == 0)
         if outcome is not None and outcome.gradients:
@@ -130,7 +134,8 @@ class Contract:
         return self._loss_of_accuracy(call, ours, stock, trials)
 
     def _exact(self, call: Call) -> Outcome:
-        return run_in_float64(self.exact or self.program, call)
+        with GradientThroughNan():
+            return run_in_float64(self.exact or self.program, call)
 
     def _loss_of_accuracy(self, call: Call, ours: Outcome, stock: Outcome, trials: int) -> str | None:
         """Each step is dearer than the one before, and is taken only for the values that are still in doubt."""

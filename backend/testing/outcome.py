@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fixed_inductor.measure.float64 import Float64Mode
+from fixed_inductor.patterns.value import INTEGERS
 from fixed_inductor.testing.calls import Call
 from fixed_inductor.testing.running import Program, copied, forward_and_backward, tensors
 
 _aten = torch.ops.aten
 _EXACT = (_aten.abs, _aten.amax, _aten.amin, _aten.max, _aten.min)
+_CLAMPS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("clamp", "clamp_min", "clamp_max", "clip")]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ def run_in_float64(program: Program, call: Call, mode: Float64Mode | None = None
     return outcome.map(mode.exact)
 
 
+class GradientThroughNan(TorchFunctionMode):
+    """Lets a clamp hand on the gradient of a NaN, as it hands on the NaN.
+
+    Autograd stops it, since a NaN compares as out of bounds. What is left then looks right, and lacks a term.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _CLAMPS and args and result.requires_grad:
+            return torch.where(args[0].isnan(), args[0], result)
+        return result
+
+
 class RandomRounding(Float64Mode):
     """Moves each result that its dtype cannot hold by up to a unit in the last place, up or down at random.
 
@@ -72,6 +88,10 @@ class RandomRounding(Float64Mode):
         if func is _aten.remainder.Scalar and not float(args[1]).is_integer():
             args = args[0], args[1] * (1 + torch.finfo().eps * self._steps(torch.empty(())).item())
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is _aten._to_copy.default and result.dtype in INTEGERS and args[0].is_floating_point():
+            # Which integer a NaN becomes is undefined.
+            anything = torch.randint(256, result.shape, generator=self._generator).to(result)
+            return torch.where(self.exact(args[0]).isnan().to(result.device), anything, result)
         for x in filter(Tensor.is_floating_point, tensors(result)) if _may_round(func, args) else ():
             info, exact = torch.finfo(x.dtype), self.exact(x).double()
             self._coarsest = max(self._coarsest, info.eps if x.itemsize > 1 else 0)

@@ -315,4 +315,7 @@ def test_a_clamp_stops_the_gradient_of_a_spoiled_softmax():
         return share_of_a_clamped_sum(x.exp() * live)
 
     x = torch.tensor(SPOILED_ROWS, requires_grad=True)
-    keeps(program, x, torch.tensor([True, False, True]).repeat(4, 1), repaired=["unshifted-softmax"])
+    inputs = x, torch.tensor([True, False, True]).repeat(4, 1)
+    keeps(program, *inputs, repaired=["unshifted-softmax"])
+    _, gradient = evaluate(program, inputs, Spy(codegen=False))
+    assert not gradient[:, 2].any()

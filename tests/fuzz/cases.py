@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from fixed_inductor.testing import assert_keeps_contract
 from fixed_inductor.testing.calls import DATA, refilled, resized
+from fixed_inductor.testing.contract import InputsRefused
 from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 from fuzz.draft import Draft, Program, define
 from fuzz.generators import GENERATORS
 
@@ -23,22 +25,40 @@ class Case:
 
     def check(self, **settings):
         """Returns the rules that made a repair."""
-        source, meant, inputs = self.program.source, self.program.meant, self.program.inputs
+        program = self.program
+        try:
+            return self._check(program.meant, settings)
+        except AssertionError:
+            # A defect that is left, such as a wrap, garbles what other repairs hand it. Stock may be right by chance.
+            evaluate(define(program.source), program.inputs, spy := Spy(codegen=False))
+            if (meant := program.mended_by(_repairing(spy))) == program.meant:
+                raise
+        return self._check(meant, settings)
+
+    def _check(self, meant, settings):
+        source, inputs = self.program.source, self.program.inputs
         calls = [inputs]
         if self.warm_up is not None:
             calls.insert(0, refilled(inputs, self.warm_up, torch.Generator().manual_seed(0)))
         if self.dynamic is None:
             calls.append(resized(inputs, rows := max(inputs, key=torch.numel).shape[0], 2 * rows))
         first, *later = (call for call in calls if _runs(meant, call))
-        spy = assert_keeps_contract(
-            define(source),
-            *first,
-            later=later,
-            meant=None if meant == source else define(meant),
-            dynamic=self.dynamic,
-            **settings,
-        )
-        return {finding.rule for finding in spy.findings if finding.fixed}
+        try:
+            spy = assert_keeps_contract(
+                define(source),
+                *first,
+                later=later,
+                meant=None if meant == source else define(meant),
+                dynamic=self.dynamic,
+                **settings,
+            )
+        except InputsRefused:  # Dynamo's graph may save more for backward than eager mode does, as for `max(a, b)`.
+            reject()
+        return _repairing(spy)
+
+
+def _repairing(spy):
+    return {finding.rule for finding in spy.findings if finding.fixed}
 
 
 @st.composite
@@ -47,6 +67,7 @@ def cases(draw, rule):
     draft = Draft(draw)
     other = draft.pick(*[None] * 3 * len(GENERATORS), *GENERATORS)
     for name in filter(None, draft.pick((rule, other), (other, rule))):
+        draft.rule = name
         try:
             result = draft.pick(*GENERATORS[name])(draft)
         except RuntimeError:  # The surroundings have given a value a dtype that the next statement does not take.

@@ -66,6 +66,13 @@ class Program:
     #: The source as it was meant, where a repair changes the meaning on purpose.
     meant: str
     inputs: tuple
+    #: For each statement that was meant otherwise, the rule whose defect it is.
+    owners: dict
+
+    def mended_by(self, rules):
+        """The source as it was meant, but with the defects of all other rules left in."""
+        pairs = zip(self.source.split("\n"), self.meant.split("\n"), strict=True)
+        return "\n".join(meant if self.owners.get(line.strip()) in rules else line for line, meant in pairs)
 
     def __repr__(self):
         inputs = (f"# x{i}: {x.dtype} {[*x.shape]}{' with grad' * x.requires_grad}" for i, x in enumerate(self.inputs))
@@ -88,6 +95,8 @@ class Draft:
         self._scope, self._inputs, self._lines, self._results, self._pending = dict(GLOBALS), [], [], [], []
         #: The result of an earlier defect, which the next one takes for its data.
         self.upstream = None
+        #: The rule whose defect is being written.
+        self.rule, self._owners = None, {}
 
     def pick(self, *options):
         """Shrinks to the first."""
@@ -133,6 +142,8 @@ class Draft:
         with torch.no_grad(), torch.autocast("cpu", self.autocast, enabled=self.autocast is not None):
             exec(meant or statement, self._scope)
         self._lines.append((statement, meant or statement))
+        if meant not in (None, statement):
+            self._owners[statement] = self.rule
 
     def returns(self, *names):
         self._results += names
@@ -166,7 +177,7 @@ class Draft:
     def finish(self):
         while self._pending:
             self._write(self._pending.pop())
-        return Program(*map(self._source, zip(*self._lines, strict=True)), tuple(self._inputs))
+        return Program(*map(self._source, zip(*self._lines, strict=True)), tuple(self._inputs), self._owners)
 
     def _source(self, lines):
         lines = [*lines, f"return {', '.join(self._results)}"]

@@ -1,5 +1,7 @@
 """Takes one graph from Dynamo through the stages and into stock Inductor."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch.fx import GraphModule
 
 from fixed_inductor.passes import cache
 from fixed_inductor.passes.adapters import guards
+from fixed_inductor.passes.adapters.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.adapters.dialects import Forward
 from fixed_inductor.passes.adapters.inductor import JOINT_HOOK, Inductor, in_compiled_autograd, interpret
 from fixed_inductor.passes.review import Policy, Review
@@ -18,7 +21,7 @@ from fixed_inductor.patterns.location import Location
 
 
 class Pipeline(CaptureStage):
-    """Each public method is a backend for `torch.compile`, but for `repair_exported` and `reset`."""
+    """`compile`, `analyse` and `interpret` are backends for `torch.compile`."""
 
     def __init__(self, policy: Policy, publish: Callable[[Review], None]) -> None:
         super().__init__(policy, publish)
@@ -63,6 +66,13 @@ class Pipeline(CaptureStage):
         repaired = export.run(program, review)
         self.publish(review)
         return repaired
+
+    def repairs_backward(self, backward: GraphModule, graphs: CapturedGraphs) -> bool:
+        review = Review(dataclasses.replace(self.policy, examine=None))
+        forward.run(GraphModule(backward, copy.deepcopy(backward.graph)), graphs.dialect, review)
+        if not review.changes:  # No finished graph will hold it, so what is only reported is reported now.
+            self.publish(review)
+        return bool(review.changes)
 
     def reset(self) -> None:
         while self._inductors:

@@ -5,11 +5,11 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NoReturn
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from fixed_inductor.passes.adapters.captured_graphs import CapturedGraphs
 from fixed_inductor.passes.adapters.dialects import argument_of
@@ -50,6 +50,10 @@ class Listener:
         """Whether a deep copy that could be traced stays in the graph."""
         raise NotImplementedError
 
+    def repairs_backward(self, backward: GraphModule, graphs: CapturedGraphs) -> bool:
+        """Whether a rule would repair this hand-written backward, if it stayed in the graph."""
+        raise NotImplementedError
+
     def breaks(self, at: Location, reason: str) -> None:
         raise NotImplementedError
 
@@ -67,6 +71,7 @@ class _Trace:
     dtype_owners: dict[int, tuple[Any, Node]] = field(default_factory=dict)
     skipped: SkippedCasts = field(default_factory=lambda: SkippedCasts(lambda node: node.meta.get("example_value")))
     is_copying: bool = False
+    binds_class_methods: bool = False
 
 
 def _trace_of(output_graph: Any) -> _Trace | None:
@@ -75,6 +80,16 @@ def _trace_of(output_graph: Any) -> _Trace | None:
         listener = backend_of(getattr(output_graph, "compiler_fn", None), Listener)
         output_graph.fixed_inductor_trace = listener and _Trace(listener)
     return output_graph.fixed_inductor_trace
+
+
+def _across_attempts(tx: Any, name: str) -> dict[Any, Any]:
+    """Notes on the frame that is being traced. Only the speculation log outlives a restart."""
+    return vars(tx.speculation_log).setdefault(f"fixed_inductor_{name}", {})
+
+
+def _restart(tx: Any, reason: str) -> NoReturn:
+    tx.speculation_log.clear()
+    raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"fixed-inductor {reason}")
 
 
 # Casts back to the dtype of the ids.
@@ -151,14 +166,13 @@ def _line_of(node: Node) -> Location:
 
 
 def _kept_casts(tx: Any) -> dict[Location, Kept]:
-    """Casts that an earlier attempt skipped in vain, and why. Only the speculation log outlives a restart."""
-    return vars(tx.speculation_log).setdefault("fixed_inductor_kept_casts", {})
+    """Casts that an earlier attempt skipped in vain, and why."""
+    return _across_attempts(tx, "kept_casts")
 
 
 def _restart_keeping(tx: Any, casts: list[Node], reason: Kept) -> NoReturn:
     _kept_casts(tx).update({_line_of(cast): reason for cast in casts})
-    tx.speculation_log.clear()
-    raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"fixed-inductor keeps a cast: {reason.value}")
+    _restart(tx, f"keeps a cast: {reason.value}")
 
 
 def _create_node(original: Callable[..., Node], tracer: Any, *args: Any, **kwargs: Any) -> Node:
@@ -241,6 +255,57 @@ def _frames(tx: Any) -> list[Location]:
     return frames
 
 
+# An `autograd.Function` with class methods. Dynamo passes them their class twice, and gives up.
+
+
+def _apply_function(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Traces it for the sake of a repair to its backward. Without one, the frame is traced again as Dynamo would."""
+    method = next((fn for fn in (function.fwd_fn, function.bwd_fn) if isinstance(fn, MethodType)), None)
+    trace = method and _trace_of(tx.output)
+    if not method or not trace or (at := _frames(tx)[0]) in _untraced_functions(tx):
+        return original(function, tx, args, kwargs)
+
+    was_binding, trace.binds_class_methods = trace.binds_class_methods, True
+    reason = f"Dynamo does not trace the class methods of {method.__qualname__.rpartition('.')[0]}"
+    try:
+        result = original(function, tx, args, kwargs)
+    except torch._dynamo.exc.RestartAnalysis:
+        raise
+    except Exception:
+        reason += ", so its backward was not analysed"
+    else:
+        if trace.listener.repairs_backward(_last_backward(tx), CapturedGraphs(tx.output)):
+            return result
+        reason += "; make them static methods to compile it"
+    finally:
+        trace.binds_class_methods = was_binding
+    _untraced_functions(tx)[at] = reason
+    _restart(tx, "leaves an autograd.Function to Dynamo")
+
+
+def _bind_method(original: Callable[..., Any], function: Any, tx: Any, ctx: Any, name: str, args: Any) -> Any:
+    method = function.fwd_fn if name == "forward" else function.bwd_fn
+    trace = _trace_of(tx.output)
+    if not isinstance(method, MethodType) or trace is None or not trace.binds_class_methods:
+        return original(function, tx, ctx, name, args)
+    owner = function.build(tx, method.__self__, function.parent_source)
+    source = function.parent_source and torch._dynamo.source.AttrSource(function.parent_source, name)
+    if source:
+        guard = torch._dynamo.source.AttrSource(source, "__func__").make_guard
+        torch._dynamo.guards.install_guard(guard(torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH))
+    return torch._dynamo.variables.UserMethodVariable(method.__func__, owner, source=source), [ctx, *args]
+
+
+def _last_backward(tx: Any) -> GraphModule:
+    calls = tx.output.graph.find_nodes(op="call_function", target=torch.ops.higher_order.autograd_function_apply)
+    return tx.output.nn_modules[calls[-1].args[1].target]
+
+
+def _untraced_functions(tx: Any) -> dict[Location, str]:
+    """Calls of `apply` that an earlier attempt traced in vain, and what to say of the graph break there."""
+    return _across_attempts(tx, "untraced_functions")
+
+
 # Code that no backend gets to see.
 
 
@@ -250,7 +315,8 @@ def _compile_subgraph(original: Callable[..., Any], output_graph: Any, tx: Any, 
     result = original(output_graph, tx, *args, **kwargs)
     reason = output_graph.compile_subgraph_reason
     if trace is not None and reason.graph_break:
-        _publish_break(trace.listener, _innermost(reason.user_stack, _frames(tx)[0]), reason.reason)
+        at = _innermost(reason.user_stack, _frames(tx)[0])
+        _publish_break(trace.listener, at, _untraced_functions(tx).get(at, reason.reason))
     return result
 
 
@@ -261,7 +327,9 @@ def _run_frame(original: Callable[..., Any], tx: Any) -> Any:
         trace = _trace_of(tx.output)
         if trace is not None and "No ops traced" not in str(error) and "no content" not in str(error):
             at = _innermost(getattr(error, "real_stack", None), _frames(tx)[0])
-            _publish_break(trace.listener, at, f"{tx.f_code.co_name} runs eagerly: {error}")
+            _publish_break(
+                trace.listener, at, f"{tx.f_code.co_name} runs eagerly: {_untraced_functions(tx).get(at, error)}"
+            )
         raise
 
 
@@ -297,6 +365,11 @@ COPY_HOOKS = [
     Hook("variables.functions:UserFunctionVariable.call_function", "self tx args kwargs", _call_function),
     Hook("variables.builtin:BuiltinVariable.call_function", "self tx args kwargs", _call_function),
 ]
+_APPLY = "variables.higher_order_ops:AutogradFunctionApplyVariable"
+FUNCTION_HOOKS = [
+    Hook(f"{_APPLY}.call_function", "self tx args kwargs", _apply_function),
+    Hook(f"{_APPLY}.prepare_fn_vt", "self tx ctx method_name args", _bind_method),
+]
 BREAK_HOOKS = [
     Hook("output_graph:OutputGraph.compile_subgraph", "self tx", _compile_subgraph),
     Hook("symbolic_convert:InstructionTranslator.run", "self", _run_frame),
@@ -306,7 +379,7 @@ BREAK_HOOKS = [
 
 @cache
 def install() -> None:
-    for hooks in (CAST_HOOKS, COPY_HOOKS, BREAK_HOOKS):
+    for hooks in (CAST_HOOKS, COPY_HOOKS, FUNCTION_HOOKS, BREAK_HOOKS):
         install_together(hooks)
 
 

@@ -1,8 +1,8 @@
 """The capture stage: shows rules what happens while Dynamo is still building the graph.
 
 A repair that changes a dtype cannot wait, because Dynamo bakes each `x.dtype` into later code as a constant. A deep
-copy cannot wait, because it never reaches a graph. Graph breaks are listed here too: a frame that Dynamo gives up on
-never reaches the backend.
+copy cannot wait, because it never reaches a graph, and neither does a backward that is a class method. Graph breaks are
+listed here too: a frame that Dynamo gives up on never reaches the backend.
 """
 
 from collections import defaultdict

@@ -9,7 +9,7 @@ from programs import LOG_SIGMOID, MARGINS, log_sigmoid, rules_fixed
 
 from fixed_inductor import DefectWarning, FixedInductor
 from fixed_inductor.passes.adapters import module_calls, precompile
-from fixed_inductor.passes.adapters.capture_hooks import BREAK_HOOKS, CAST_HOOKS, COPY_HOOKS
+from fixed_inductor.passes.adapters.capture_hooks import BREAK_HOOKS, CAST_HOOKS, COPY_HOOKS, FUNCTION_HOOKS
 from fixed_inductor.patterns import Defect, Repair, Rule, replace
 from fixed_inductor.testing.spy import Spy
 
@@ -50,7 +50,7 @@ def test_a_rule_that_fails_raises_under_error():
         torch.compile(lambda x: -x, backend=FixedInductor("error", extra_rules=[Clumsy("matching")]))(MARGINS)
 
 
-HOOKS = [*CAST_HOOKS, *COPY_HOOKS, *BREAK_HOOKS, *module_calls.HOOKS, *precompile.HOOKS]
+HOOKS = [*CAST_HOOKS, *COPY_HOOKS, *FUNCTION_HOOKS, *BREAK_HOOKS, *module_calls.HOOKS, *precompile.HOOKS]
 
 
 @pytest.mark.parametrize("hook", HOOKS, ids=lambda h: h.path)

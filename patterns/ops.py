@@ -507,6 +507,11 @@ CROSS_ENTROPY, NLL_LOSS = (
     _op(name, T.REDUCES, "input:0 target@1 weight:2 size_average ignore_index reduce reduction label_smoothing")
     for name in ("cross_entropy", "nll_loss")
 )
+#: None is below 0, as it is meant to be called.
+LOSSES = (
+    *(MSE_LOSS, BINARY_CROSS_ENTROPY, CROSS_ENTROPY, NLL_LOSS),
+    *map(named, ("l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")),
+)
 
 # Products.
 

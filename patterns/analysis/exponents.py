@@ -39,15 +39,26 @@ def _bounds(exponent: Value) -> Range:
     factors = product(exponent)
     bounds = hull(factors.coefficient)
     for factor, power in factors.powers.items():
-        number = sampled_value(factor)
-        own = range_of(factor, True) if number is None else hull(number)
-        own = own if power % 2 else own.absolute()
+        own = _expected(factor) if power % 2 else _expected(factor).absolute()
         if power < 0:
             own = Range(low=0) if own.low == 0 else own.inverse()
         for _ in range(abs(power)):
             bounds = bounds.times(own)
     known = range_of(exponent, True)
     return Range(max(bounds.low, known.low), min(bounds.high, known.high))
+
+
+@stored
+def _expected(value: Value) -> Range:
+    """Its range, if a loss is not negative, and a limit that is held in a tensor stays where it is."""
+    if (number := sampled_value(value)) is not None:
+        return hull(number)
+    low, high = range_of(value, True)
+    keeps_sign = rearranges(value) or value.op in (ops.SUM, ops.MEAN)
+    if value.op in ops.LOSSES or (keeps_sign and _expected(value.operand).low >= 0):
+        low = max(low, 0)
+    ceilings = value.operands if value.op is ops.MINIMUM else value.operands[2:] if value.op is ops.CLAMP else []
+    return Range(low, min([high, *(_expected(ceiling).high for ceiling in ceilings)]))
 
 
 @stored

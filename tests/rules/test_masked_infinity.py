@@ -120,10 +120,13 @@ def test_only_nans_change():
 
 
 SCALE = torch.nn.Parameter(torch.ones(4))
+CAP, CAUSAL = torch.tensor(-1e-6), torch.ones(8, ORDINARY.shape[1], dtype=torch.bool).tril()
 LOOKALIKES = {
     "shifted": lambda x, live: ((x - x.amax(-1, keepdim=True).detach()) / 0.1).exp() * live,
     "log-probabilities": lambda x, live: x.log_softmax(-1).exp() * live,
     "clamped first": lambda x, live: x.clamp(max=20).exp() * live,
+    "capped by a tensor": lambda x, live: torch.where(x > 0, x, torch.min(x, CAP).expm1()),
+    "a negated loss": lambda x, live: (-F.l1_loss(x, x.flip(0), reduction="none")).exp() * live,
     "masked first": lambda x, live: (-(x * live)).exp() * live,
     "filled first": lambda x, live: x.masked_fill(~live, -math.inf).exp().tril(),
     "a Gaussian": lambda x, live: torch.exp(-(x**2) / (2 * x[0] ** 2)) * live,
@@ -141,6 +144,7 @@ LOOKALIKES = {
     "log1p": lambda x, live: x.log1p() * live,
     "a root with no gradient": lambda x, live: x.detach().sqrt() * live,
     "one scale for a row": lambda x, live: (x * x.mean(-1, keepdim=True).exp()).masked_fill(~live, -1),
+    "one bias for a key": lambda x, live: x.T.exp().T[:, None].expand(-1, len(CAUSAL), -1).masked_fill(~CAUSAL, -1),
     "a product with data": lambda x, live: x.exp() * x.flip(0),
     "behind a layer": lambda x, live: (x.exp() @ x.T @ x) * live,
 }

@@ -78,9 +78,7 @@ class MaskedInfinity(Rule):
         masks = masks_of(match["factor"]) if "factor" in match else (match["mask"],) if "mask" in match else ()
         if discard.op in _LIMITS and not _cuts_off(discard, x):
             return None
-        region = list(reach([x], lambda step: filter(exposure, step.data)))
-        hazards = [step for step in region if hazard(step) and all(_can_hide(mask, step) for mask in masks)]
-        if not hazards:
+        if not (hazards := _hidden_hazards(x, masks)):
             return LeftAlone("the mask keeps some of the elements that one singular number would reach")
         if _is_normalised(discard, x):
             return LeftAlone("the exponentials that are kept overflow just the same, in a softmax or a logsumexp")
@@ -115,6 +113,15 @@ def _cuts_off(limit: Value, x: Value) -> bool:
     return any(not facts.failure_in(limit, x, infinity) for infinity in exposure(x) & Failure.INFINITY)
 
 
+def _hidden_hazards(x: Value, masks: tuple[Value, ...]) -> list[Value]:
+    """The hazards behind `x` that the masks can discard whole, at every step on their way."""
+
+    def hidden(steps: list[Value]) -> list[Value]:
+        return [step for step in steps if exposure(step) and all(_can_hide(mask, step) for mask in masks)]
+
+    return [step for step in reach(hidden([x]), lambda step: hidden(step.data)) if hazard(step)]
+
+
 def _can_hide(mask: Value, singular: Value) -> bool:
     """False if the singular value is broadcast along a dimension that the mask varies in."""
     shape = paths.origin(mask, lambda step: step.has(Trait.BROADCASTS)).shape
@@ -122,14 +129,24 @@ def _can_hide(mask: Value, singular: Value) -> bool:
     return singular.numel >= mask.numel or all(own > 1 or size == 1 for size, own in sizes)
 
 
+def _totals(step: Value) -> bool:
+    return paths.rearranges(step) or step.op in (ops.SUM, ops.CUMSUM, ops.ADD, ops.CLAMP)
+
+
+def _is_total_of(divisor: Value, terms: Value) -> bool:
+    return any(x.op is ops.SUM and paths.same_elements(x.operand, terms) for x in paths.upstream(divisor, _totals))
+
+
 def _is_normalised(discard: Value, x: Value) -> bool:
-    """Whether masked exponentials are summed to be divided by, or for a logarithm."""
-    if discard.op not in (ops.MUL, ops.WHERE) or paths.origin(x, paths.rearranges).op not in (ops.EXP, ops.EXP2):
+    """Whether masked exponentials are summed to be divided by or for a logarithm, or are a share of their total."""
+    exponential = paths.origin(x, paths.rearranges)
+    if discard.op not in (ops.MUL, ops.WHERE) or exponential.op not in (ops.EXP, ops.EXP2):
         return False
-    totals = (ops.SUM, ops.CUMSUM, ops.ADD, ops.CLAMP)
-    for reader, steps in paths.readers(discard, lambda step: paths.rearranges(step) or step.op in totals):
+    for reader, steps in paths.readers(discard, _totals):
         is_divisor = reader.op is ops.DIV and reader.operands[1] is steps[-1]
         if (is_divisor or reader.has(Trait.LOGARITHM)) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
+            return True
+        if reader.op is ops.DIV and not is_divisor and _is_total_of(reader.operands[1], exponential):
             return True
     return False
 

@@ -44,8 +44,9 @@ class UnshiftedSoftmax(Rule):
     **Repair.** The largest exponent that is not masked is subtracted from all, in fp32. An epsilon or a floor keeps its
     meaning.
 
-    **Left alone.** An exponent that is bounded above, or from which a maximum was subtracted; one made of weights
-    alone; a result that is tested for NaN. A quotient whose logarithm is taken is left to `log-of-exp`.
+    **Left alone.** An exponent that is bounded above, such as a negated loss, or from which a maximum was subtracted;
+    one made of weights alone; a result that is tested for NaN. A quotient whose logarithm is taken is left to
+    `log-of-exp`, unless it has weights that are not boolean.
     """
 
     name = "unshifted-softmax"
@@ -68,7 +69,7 @@ class UnshiftedSoftmax(Rule):
             return LeftAlone("the exponents are bounded, shifted, or made of weights alone")
         if facts.is_handled(quotient, Failure.NAN):
             return LeftAlone("the program handles the result")
-        is_bare = not floor and sum(constants) in (0, 1)
+        is_bare = not floor and sum(constants) in (0, 1) and not any(x.has_weights for x in (numerator, *terms))
         if is_bare and all(x.has(Trait.LOGARITHM) for x, _ in paths.readers(quotient, paths.rearranges)):
             return LeftAlone("only its logarithm is used")
 

@@ -51,6 +51,12 @@ class Term:
         """Whether it is weighted by something other than a mask, as a pooled feature is."""
         return any(step.op is ops.MUL and not _masks(step) for step in self.steps)
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether it has a factor that is not known to be a boolean mask."""
+        factors = (_other(step, source) for source, step in pairwise(self.steps) if step.op is ops.MUL)
+        return not all(map(paths.is_mask, factors))
+
     def scaled(self, at: Value) -> Scaled:
         exponents, weights = self._exponents_and_weights(at)
         if not self.total:

@@ -69,7 +69,7 @@ class NarrowIntegers(Rule):
             return LeftAlone("what is tested for equality is data, such as a score with a bias")
         if any(map(_is_measured, rounded)):
             return LeftAlone("the program measures the error of the rounding")
-        if _cannot_cross(use, rounded):
+        if _cannot_cross(use):
             return LeftAlone("rounding takes no number across the constant that it is compared with")
         others = [x for x in use.operands if x not in region and x.dtype in HALF]
         repair = Repair("they stay in float32", lambda: widen([*region, use]))
@@ -125,21 +125,46 @@ def _judge_promotion(use: Value, integers: Value, other: Value) -> Verdict:
     return _defect(use, other.dtype, use, doubt or Repair("they are compared in float32", repair))
 
 
-def _cannot_cross(use: Value, rounded: list[Value]) -> bool:
-    """Rounding keeps order, and so does adding terms of one sign. Other arithmetic on rounded numbers does not."""
-    constant = next((number for x in use.operands if (number := facts.sampled_value(x)) is not None), None)
-    if use.op is ops.CAST or constant is None:
-        return False
-    through = _keeps_sign if constant == 0 else paths.rearranges
-    compared = list(reach(use.operands, lambda step: step.data if through(step) else ()))
-    is_direct = all(x in compared for x in rounded)
-    is_scaled = not all(_is_whole(x) for x in use.operands if _is_affected(x))
-    return math.isinf(constant) or is_scaled or (is_direct and abs(constant) < _last_exact(rounded[0].dtype))
+def _cannot_cross(use: Value) -> bool:
+    """Whether the numbers are only compared with constants, and rounding changes none that is near one."""
+    numbers = [x for x in use.operands if _is_affected(x)]
+    is_scaled = use.op is not ops.CAST and not all(map(_is_whole, numbers))
+    constants = list(map(_compared_constant, use.users if use.op is ops.CAST else [use]))
+    margin = min(map(_least_changed, numbers))
+    return all(x is not None and (math.isinf(x) or is_scaled or abs(x) < margin) for x in constants)
 
 
-def _keeps_sign(step: Value) -> bool:
-    """Whether the sign of the result follows from the signs of the operands."""
-    return paths.rearranges(step) or step.op in (ops.ABS, ops.NEG, ops.MUL)
+def _compared_constant(test: Value) -> float | None:
+    numbers = map(facts.sampled_value, test.operands if test.op in (*_ORDERS, *_EQUALITIES) else ())
+    return next((number for number in numbers if number is not None), None)
+
+
+@stored
+def _least_changed(value: Value) -> float:
+    """A magnitude that every element which rounding has changed reaches, before and after, with the same sign."""
+    sources = _wide_operands(value)
+    least = min(map(_least_changed, sources), default=math.inf)
+    if sources and not _keeps_magnitude(value):
+        is_offset = value.op in (ops.ADD, ops.SUB) and len(sources) == 1
+        offsets = (facts.sampled_range(x).magnitude for x in value.data if x not in sources)
+        least = least - sum(offsets) if is_offset else 0
+    return min(least, _last_exact(value.dtype)) if _is_rounded(value) else least
+
+
+def _keeps_magnitude(step: Value) -> bool:
+    """Whether whole numbers come out no smaller, if at all."""
+    if step.op in (ops.ADD, ops.SUM, ops.CUMSUM):
+        return _is_tally(step)
+    return step.has(Trait.MOVES | Trait.PICKS) or step.op in (ops.CAST, ops.GETITEM, ops.ABS, ops.NEG, ops.MUL)
+
+
+@stored
+def _is_tally(value: Value) -> bool:
+    """Whether it has no negative terms."""
+    if facts.sampled_range(value).low >= 0 or facts.looks_like_mask(value):
+        return True
+    combines = value.has(Trait.MOVES | Trait.PICKS) or value.op in (ops.CAST, ops.ADD, ops.MUL, ops.SUM, ops.CUMSUM)
+    return combines and all(map(_is_tally, value.data))
 
 
 def _last_exact(dtype: torch.dtype | None) -> int:

@@ -40,6 +40,8 @@ SPELLINGS = {
     "a flat index": lambda x, ids, live: (ramp(x, 30)[:, None] * 30 + ramp(x, 30)).int(),
     "a length": lambda x, ids, live: live.sum(-1).long() - 1,
     "positions from a mask": lambda x, ids, live: (live.cumsum(-1) - 1).long(),
+    "a large offset": lambda x, ids, live: live.sum(-1) - 300 > 0,
+    "an offset of the other sign": lambda x, ids, live: live.sum(-1) + -live[0, :300].sum() > 0,
     "a capacity": lambda x, ids, live: (live > 0).to(x.dtype).cumsum(-1) <= 300,
 }
 
@@ -60,6 +62,11 @@ LOOKALIKES = {
     "a wide range": lambda x, ids, live: torch.arange(600.0) < x,
     "a small constant": lambda x, ids, live: ramp(x) < 100,
     "any at all": lambda x, ids, live: live.sum(-1) > 0,
+    "more than one": lambda x, ids, live: live.sum(-1) - 1 > 0,
+    "any in either": lambda x, ids, live: live[0].sum() + live[1].sum() > 0,
+    "any in the batch": lambda x, ids, live: live.sum(-1).sum() >= 1,
+    "the longest": lambda x, ids, live: live.sum(-1).max() > 8,
+    "an integer that is only tested": lambda x, ids, live: live.sum(-1).long() == 0,
     "any but the first": lambda x, ids, live: ramp(x) * live > 0,
     "a round trip": lambda x, ids, live: ids.to(x.dtype).long() == ids,
     "a remainder": lambda x, ids, live: ids - ids.to(x.dtype).long(),

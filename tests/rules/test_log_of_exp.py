@@ -224,6 +224,7 @@ LOOKALIKES = {
     "far from zero": lambda x: torch.log1p(x.sigmoid()),
     "probed": lambda x: x.sigmoid().log().isinf(),
     "entropy with an epsilon": lambda x: (p := x.abs() + 1e-9) * p.log(),
+    "entropy of a floored marginal": lambda x: (p := ((q := x.clamp(min=1e-8)) / q.sum()).sum(0)) * p.log(),
     "screened entropy": lambda x: torch.where(x > 0, x * x.log(), 0),
     "entropy filled afterwards": filled_afterwards,
     "stable rest": lambda x: torch.where(x < -0.7, torch.log1p(-x.exp()), (-x.expm1()).log()),

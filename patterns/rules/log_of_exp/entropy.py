@@ -42,7 +42,9 @@ def pairs_elements(product: Value) -> bool:
 
 
 def is_positive(p: Value) -> bool:
-    """Whether it has an epsilon, or is known to be above 0."""
+    """Whether it has an epsilon or is known to be above 0, perhaps before it is normalised or summed."""
+    if (p.op in (ops.DIV, ops.SUM, ops.MEAN) or paths.rearranges(p)) and is_positive(p.operand):
+        return True
     return facts.range(p).low > 0 or (p.op is ops.ADD and any(0 < (facts.literal(x) or 0) < 1 for x in p.operands))
 
 

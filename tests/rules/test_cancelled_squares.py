@@ -70,6 +70,8 @@ def test_a_divisor_that_is_not_the_count():
 WINDOWS = {
     "a pool": lambda x: F.avg_pool1d(x, 4, 1),
     "a convolution": lambda x: F.conv1d(x, torch.full((2, 1, 4), 0.25, dtype=x.dtype), groups=2),
+    "two passes": lambda x: F.conv1d(F.conv1d(x, w := torch.full((2, 1, 2), 0.5).to(x.dtype), groups=2), w, groups=2),
+    "weights that do not add up once rounded": lambda x: F.conv1d(x, torch.ones(2, 1, 3).to(x) / 3, groups=2),
 }
 
 
@@ -78,6 +80,20 @@ def test_windows(blur):
     x = far_from_zero(torch.bfloat16).detach()
     check(lambda x: blur(x * x) - blur(x).pow(2), x, rtol=torch.finfo(x.dtype).eps)
     assert_left_alone(lambda x: blur(x * x) - blur(x).pow(2), x.float())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_windows_of_one_batch(dynamic):
+    def moments(x, y):
+        return WINDOWS["a convolution"](torch.cat([x, y, x * x, x * y])).split(len(x))
+
+    def covariances(x, y):
+        mean_x, mean_y, squares, products = moments(x, y)
+        return squares - mean_x**2, products - mean_x * mean_y
+
+    x = far_from_zero(torch.bfloat16).detach().repeat(3, 1, 1)
+    check(covariances, x, x.flip(-1), rtol=torch.finfo(x.dtype).eps, dynamic=dynamic)
+    assert_left_alone(lambda x, y: (parts := moments(x, y))[2] - parts[1] ** 2, x, x.flip(-1))
 
 
 def lengths(x):

@@ -1,6 +1,7 @@
 """`E[ab] - E[a] E[b]`, of which a variance is the usual case."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +26,30 @@ from fixed_inductor.patterns.rules.cancelled_squares.squares import factors
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 
 
+class _Average(NamedTuple):
+    data: Value
+    #: From the first reduction of the data to the result.
+    steps: list[Value]
+
+    @property
+    def convolutions(self) -> list[Value]:
+        return [step for step in self.steps if step.op in _CONVOLUTIONS]
+
+
 def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
     if not difference.is_float or not (second := _average(moment)) or not (means := factors(product)):
         return None
-    reduction, firsts = second[0], [_average(mean) for mean in means]
-    if not all(firsts) or not (data := factors(reduction.operand)):
+    reduction = second.steps[0]
+    firsts = [first for mean in means if (first := _average(mean, len(second.convolutions)))]
+    if len(firsts) < len(means) or not (data := factors(second.data)):
         return None
     if not all(_is_same_average(first, second) for first in firsts):
         return None
-    averaged = [first[0].operand for first in firsts]
+    averaged = [first.data for first in firsts]
     if not any(all(map(_is_same_data, averaged, order)) for order in (data, data[::-1])):
         return None
 
-    region = [*_trail(reduction.operand), *second, *firsts[0], *firsts[1], *_trail(product), difference]
+    region = [*_trail(second.data), *second.steps, *firsts[0].steps, *firsts[1].steps, *_trail(product), difference]
     region += [x for x in difference.operands if x.op is ops.NEG]
     narrowest = min((x.dtype for x in region if x.dtype), key=lambda dtype: dtype.itemsize)
     is_window = reduction.op not in (ops.MEAN, ops.SUM)
@@ -50,10 +62,13 @@ def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
     kind = "variance" if paths.same_elements(*data) else "covariance"
     problem = f"a {kind} is computed as a difference of moments, which cancel in {narrowest}"
     if is_window or data[0].shape != data[1].shape:
+        region += [x for each in (second, *firsts) for step in each.convolutions for x in _making_of(step.operands[1])]
+        region += [reduction.operand] if reduction.operand.op is ops.CAT else []
         return Defect(difference, problem, Repair("the moments are computed in float32", lambda: widen(region)))
     if any(step.grad_scope != difference.grad_scope for step in region):
         return Defect(difference, problem, "grad mode changes between the moments and their difference")
-    return Defect(difference, problem, Repair("it is taken about the mean", lambda: _centre(difference, second, data)))
+    repair = Repair("it is taken about the mean", lambda: _centre(difference, second.steps, data))
+    return Defect(difference, problem, repair)
 
 
 def _was_narrow(data: Value) -> bool:
@@ -65,29 +80,60 @@ def _trail(value: Value) -> list[Value]:
     return paths.trail(value, paths.keeps_elements)
 
 
-def _average(value: Value) -> list[Value]:
-    """The steps from a reduction to `value`, if that is a mean, a sum over a number or a window's average."""
+def _average(value: Value, passes: float = math.inf) -> _Average | None:
+    """A mean, a sum over a number or a window's average. A separable window takes several `passes`."""
     steps = _trail(value)
     source = steps[0]
     if source.op is ops.DIV and source.operands[1].is_number:
         total = _trail(source.operand)
-        return [*total, *steps] if total[0].op is ops.SUM and total[0].is_float else []
-    if source.op in _CONVOLUTIONS:
-        return steps if len(source.operands) == 2 and not source.operands[1].requires_grad else []
-    return steps if source.has(Trait.AVERAGES) and source.spelling != "getitem" else []
+        return _Average(total[0].operand, [*total, *steps]) if total[0].op is ops.SUM and total[0].is_float else None
+    if passes > 1 and _is_window(source) and _is_window(source.operand):
+        earlier = _average(source.operand, passes - 1)
+        return earlier and _Average(earlier.data, [*earlier.steps, *steps])
+    if _is_window(source) or (source.has(Trait.AVERAGES) and source.spelling != "getitem"):
+        return _Average(source.operand, steps)
+    return _part_of_a_batch(steps)
+
+
+def _is_window(value: Value) -> bool:
+    return value.op in _CONVOLUTIONS and len(value.operands) == 2 and not value.operands[1].requires_grad
+
+
+def _part_of_a_batch(steps: list[Value]) -> _Average | None:
+    """One of several tensors that are concatenated, convolved in one call and taken apart again."""
+    part = steps[0]
+    whole, *views = paths.trail(part, paths.is_view)
+    if not _is_window(whole) or whole.operand.op is not ops.CAT or not part.shape or not part.numel:
+        return None
+    batch = whole.operand.operands
+    is_even = all(x.shape == (part.shape[0], *whole.operand.shape[1:]) for x in batch)
+    index, rest = divmod(part.offset - whole.offset, part.shape[0] * whole.strides[0])
+    is_aligned = part.shape[1:] == whole.shape[1:] and part.storage == whole.storage and not rest
+    return _Average(batch[index], [whole, *views, *steps[1:]]) if is_even and is_aligned else None
+
+
+def _making_of(weights: Value) -> list[Value]:
+    """The half-precision steps that compute a window. Once rounded, its weights no longer add up to 1."""
+
+    def is_step(value: Value) -> bool:
+        return value.dtype in HALF and value.numel <= weights.numel
+
+    return list(filter(is_step, paths.upstream(weights, is_step)))
 
 
 def _count(average: list[Value]) -> list[Value]:
     return [step.operands[1] for step in average if step.op is ops.DIV]
 
 
-def _is_same_average(a: list[Value], b: list[Value]) -> bool:
-    if a[0].op is not b[0].op or a[0].shape != b[0].shape:
+def _is_same_average(first: _Average, second: _Average) -> bool:
+    a, b = first.steps[0], second.steps[0]
+    if a.op is not b.op or a.shape != b.shape or len(first.convolutions) != len(second.convolutions):
         return False
-    if a[0].op in (ops.MEAN, ops.SUM):
-        is_same_count = all(map(paths.same_elements, _count(a), _count(b)))
-        return is_same_count and paths.reduced_dims(a[0]) == paths.reduced_dims(b[0])
-    return all(map(paths.same_elements, a[0].operands[1:], b[0].operands[1:]))
+    if a.op in (ops.MEAN, ops.SUM):
+        is_same_count = all(map(paths.same_elements, _count(first.steps), _count(second.steps)))
+        return is_same_count and paths.reduced_dims(a) == paths.reduced_dims(b)
+    windows = zip(first.convolutions or [a], second.convolutions or [b], strict=True)
+    return all(all(map(paths.same_elements, x.operands[1:], y.operands[1:])) for x, y in windows)
 
 
 def _is_same_data(a: Value, b: Value) -> bool:

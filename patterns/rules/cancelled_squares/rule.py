@@ -16,7 +16,8 @@ class CancelledSquares(Rule):
     distances = (a.square().sum(-1)[:, None] + b.square().sum(-1) - 2 * a @ b.T).sqrt()
     ```
 
-    A covariance counts too, and so do the windows of a pool or a fixed convolution, as in SSIM.
+    A covariance counts too, and so do the windows of a pool or a fixed convolution, as in SSIM. The convolution may be
+    separable, or take all the moments in one batch.
 
     **Repair.** A variance is taken about the mean, in fp32. A window's moments are computed in fp32. A distance is 0
     where its square is not above 0, and so is its gradient: only NaNs and infinities change.

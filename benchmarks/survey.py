@@ -7,7 +7,6 @@ import argparse
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Each configuration takes those of the names that it has.
 SIZES = {
+    0: "pad_token_id first_k_dense_replace",
     1: "num_hidden_layers encoder_layers decoder_layers num_decoder_layers num_layers n_group topk_group",
     2: "num_attention_heads num_key_value_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok",
     4: "num_experts num_local_experts n_routed_experts",
@@ -32,7 +32,7 @@ SIZES = {
     64: "vocab_size",
 }
 COMMON = {name: size for size, names in SIZES.items() for name in names.split()}
-COMMON |= {"max_position_embeddings": 1024, "pad_token_id": 0, "image_size": 32, "use_cache": False}
+COMMON |= {"max_position_embeddings": 1024, "image_size": 32, "use_cache": False}
 
 
 def text(length: int = TOKENS) -> Inputs:
@@ -91,70 +91,75 @@ SWIN = {"embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 3, "hid
 WAVE = {"conv_dim": [16], "conv_kernel": [4], "conv_stride": [2], "num_conv_pos_embeddings": 4}
 CODEC = {"num_filters": 4, "upsampling_ratios": [2], "codebook_size": 16, "codebook_dim": 32}
 FORECAST = {"context_length": 31, "prediction_length": 8, "lags_sequence": [1], "num_time_features": 1}
-ARCHITECTURES: dict[str, tuple[Callable[[], Inputs], dict[str, Any]]] = {
-    # Decoders
-    "bloom": (text, {}),
-    "codegen": (text, {"n_head": 4, "rotary_dim": 4}),
-    "cohere": (text, {"use_qk_norm": True}),
-    "falcon": (text, {"alibi": True}),
-    "gemma2": (text, {}),
-    "gpt2": (text, {}),
-    "gpt_neo": (text, {"num_layers": 2, "attention_types": [[["global", "local"], 1]]}),
-    "gpt_neox": (text, {}),
-    "gptj": (text, {"rotary_dim": 8}),
-    "llama": (text, {}),
-    "mpt": (text, {}),
-    "olmo2": (text, {}),
-    "opt": (text, {"word_embed_proj_dim": 32}),
-    "phi3": (text, {}),
-    "qwen3": (text, {}),
-    "xglm": (text, {}),
-    # Recurrent and state-space
-    "mamba": (short_text, {}),
-    "recurrent_gemma": (
-        short_text,
-        {"lru_width": 32, "num_hidden_layers": 2, "block_types": ["recurrent", "attention"]},
-    ),
-    "rwkv": (unmasked_text, {"num_hidden_layers": 2, "attention_hidden_size": 32}),
-    # Mixtures of experts
-    "deepseek_v3": (text, {"first_k_dense_replace": 0, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 64}),
-    "gpt_oss": (text, {}),
-    "mixtral": (text, {}),
-    "switch_transformers": (translation, {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}),
-    # Encoders
-    "bert": (text, {}),
-    "deberta": (text, {"pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
-    "deberta-v2": (text, {"relative_attention": True, "position_buckets": 32, "pos_att_type": ["c2p", "p2c"]}),
-    "esm": (text, {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 3}),
-    "ibert": (text, {}),
-    "modernbert": (text, {"num_hidden_layers": 2}),
-    "mpnet": (text, {}),
-    "roformer": (text, {}),
-    # Encoder-decoders
-    "bart": (translation, {}),
-    "longt5": (translation, {"encoder_attention_type": "transient-global"}),
-    "pegasus_x": (translation, {"block_size": 64, "num_global_tokens": 4}),
-    "t5": (translation, {}),
-    # Vision
-    "beit": (image, {"use_relative_position_bias": True}),
-    "convnextv2": (image, {"num_stages": 1, "hidden_sizes": [16], "depths": [1]}),
-    "dinov3_vit": (image, {}),
-    "swinv2": (image, SWIN),
-    "vit": (image, {}),
-    # Audio
-    "encodec": (channels, CODEC | {"normalize": True, "target_bandwidths": [96.0], "num_lstm_layers": 1}),
-    "sew-d": (wave, WAVE),
-    "wav2vec2-conformer": (wave, WAVE | {"position_embeddings_type": "rotary"}),
-    "wavlm": (wave, WAVE),
-    "whisper": (transcription, {"num_mel_bins": 8, "max_source_positions": 32}),
-    # Time series
-    "informer": (dated_series, FORECAST),
-    "patchtsmixer": (mixer_series, {"context_length": 32}),
-    "patchtst": (series, {}),
-    "time_series_transformer": (dated_series, FORECAST),
-    # Text and images
-    "clip": (captioned_image, {}),
-    "siglip": (captioned_image, {}),
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 64}
+STAGE = {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [16]}
+
+#: The model types that take each kind of input.
+FAMILIES = {
+    text: """
+        apertus bitnet bloom codegen cohere ctrl diffllama doge falcon gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo
+        gpt_neox gptj granite lfm2 llama mistral mpt nemotron olmo olmo2 openai-gpt opt persimmon phi phi3 qwen2 qwen3
+        stablelm starcoder2 xglm
+        deepseek_v2 deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe hunyuan_v1_moe jetmoe llama4_text minimax_m2
+        mixtral olmoe phimoe qwen2_moe qwen3_moe
+        albert bert convbert deberta deberta-v2 distilbert esm ibert longformer mobilebert modernbert mpnet
+        nystromformer roberta roformer xlm
+    """,
+    short_text: "falcon_mamba mamba mamba2 recurrent_gemma",
+    unmasked_text: "rwkv",
+    translation: "bart fsmt longt5 m2m_100 marian pegasus_x switch_transformers t5 umt5",
+    image: "beit convnextv2 dinov2 dinov3_vit focalnet poolformer segformer swin swinv2 vit vitdet",
+    channels: "encodec",
+    wave: "hubert sew-d wav2vec2 wav2vec2-conformer wavlm",
+    transcription: "whisper",
+    series: "patchtst",
+    mixer_series: "patchtsmixer",
+    dated_series: "informer time_series_transformer",
+    captioned_image: "aimv2 blip clip siglip",
+}
+ARCHITECTURES = {name: make_inputs for make_inputs, names in FAMILIES.items() for name in names.split()}
+
+#: What a model needs beyond the common sizes, to be valid or to reach code of its own.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "beit": {"use_relative_position_bias": True},
+    "codegen": {"n_head": 4, "rotary_dim": 4},
+    "cohere": {"use_qk_norm": True},
+    "convnextv2": {"num_stages": 1, "hidden_sizes": [16], "depths": [1]},
+    "deberta": {"pooler_hidden_size": 32, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+    "deberta-v2": {"relative_attention": True, "position_buckets": 32, "pos_att_type": ["c2p", "p2c"]},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "encodec": CODEC | {"normalize": True, "target_bandwidths": [96.0], "num_lstm_layers": 1},
+    "ernie4_5_moe": {"moe_layer_start_index": 0},
+    "esm": {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 3},
+    "falcon": {"alibi": True},
+    "focalnet": {"embed_dim": 16, "depths": [1], "hidden_sizes": [16]},
+    "fsmt": {"src_vocab_size": 64, "tgt_vocab_size": 64},
+    "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+    "gptj": {"rotary_dim": 8},
+    "hubert": WAVE,
+    "informer": FORECAST,
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "longformer": {"attention_window": 64},
+    "longt5": {"encoder_attention_type": "transient-global"},
+    "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 2},
+    "modernbert": {"num_hidden_layers": 2},
+    "opt": {"word_embed_proj_dim": 32},
+    "patchtsmixer": {"context_length": 32},
+    "pegasus_x": {"block_size": 64, "num_global_tokens": 4},
+    "poolformer": STAGE,
+    "recurrent_gemma": {"lru_width": 32, "num_hidden_layers": 2, "block_types": ["recurrent", "attention"]},
+    "rwkv": {"num_hidden_layers": 2, "attention_hidden_size": 32},
+    "segformer": STAGE | {"num_attention_heads": [2], "sr_ratios": [2]},
+    "sew-d": WAVE,
+    "swin": SWIN,
+    "swinv2": SWIN,
+    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "time_series_transformer": FORECAST,
+    "wav2vec2": WAVE,
+    "wav2vec2-conformer": WAVE | {"position_embeddings_type": "rotary"},
+    "wavlm": WAVE,
+    "whisper": {"num_mel_bins": 8, "max_source_positions": 32},
 }
 
 
@@ -168,7 +173,7 @@ def tiny(kind: type[transformers.PreTrainedConfig], settings: dict[str, Any]) ->
 def build(name: str, dtype: torch.dtype, eager: bool = False) -> tuple[torch.nn.Module, Inputs]:
     """The model is saved and loaded, because only `from_pretrained` keeps the right parameters in fp32."""
     torch.manual_seed(0)
-    make_inputs, settings = ARCHITECTURES[name]
+    make_inputs, settings = ARCHITECTURES[name], SETTINGS.get(name, {})
     kind = transformers.CONFIG_MAPPING[name]
     attention = {"attn_implementation": "eager"} if eager else {}
     with tempfile.TemporaryDirectory() as folder:

@@ -69,10 +69,11 @@ class Pipeline(CaptureStage):
 
     def repairs_backward(self, backward: GraphModule, graphs: CapturedGraphs) -> bool:
         review = Review(dataclasses.replace(self.policy, examine=None))
-        forward.run(GraphModule(backward, copy.deepcopy(backward.graph)), graphs.dialect, review)
-        if not review.changes:  # No finished graph will hold it, so what is only reported is reported now.
+        forward.run(_copy_of(backward), graphs.dialect, review)
+        is_repaired = bool(review.changes and review.findings)  # An exact fusion is a change too.
+        if not is_repaired:  # No finished graph will hold it, so what is only reported is reported now.
             self.publish(review)
-        return bool(review.changes)
+        return is_repaired
 
     def reset(self) -> None:
         while self._inductors:
@@ -89,6 +90,15 @@ class Pipeline(CaptureStage):
     def _finish(self, review: Review) -> None:
         guards.install(review.samples)
         self.publish(review)
+
+
+def _copy_of(gm: GraphModule) -> GraphModule:
+    """It has graphs and subgraphs of its own, and shares all else."""
+    twin = GraphModule(gm, copy.deepcopy(gm.graph))
+    for name, child in list(twin.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(twin, name, _copy_of(child))
+    return twin
 
 
 def _compile_with_joint_stage(

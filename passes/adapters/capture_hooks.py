@@ -284,16 +284,40 @@ def _apply_function(original: Callable[..., Any], function: Any, tx: Any, args: 
 
 
 def _bind_method(original: Callable[..., Any], function: Any, tx: Any, ctx: Any, name: str, args: Any) -> Any:
+    """Raises where a trace would not do what the methods do in eager mode, in this call or a later one."""
     method = function.fwd_fn if name == "forward" else function.bwd_fn
     trace = _trace_of(tx.output)
-    if not isinstance(method, MethodType) or trace is None or not trace.binds_class_methods:
+    if trace is None or not trace.binds_class_methods:
         return original(function, tx, ctx, name, args)
-    owner = function.build(tx, method.__self__, function.parent_source)
-    source = function.parent_source and torch._dynamo.source.AttrSource(function.parent_source, name)
-    if source:
-        guard = torch._dynamo.source.AttrSource(source, "__func__").make_guard
-        torch._dynamo.guards.install_guard(guard(torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH))
+    if len(args) > 1 and "materialize_grads" in tx.output.side_effects.store_attr_mutations.get(ctx, {}):
+        raise NotImplementedError("a traced backward gets zeros for the gradients that are None")
+    if not isinstance(method, MethodType):
+        return original(function, tx, ctx, name, args)
+    if function.parent_source is None:
+        raise NotImplementedError("beside a setup_context, Dynamo has no way to guard the class")
+    members = _members(method.__self__)
+    if not all(map(callable, members.values())):
+        raise NotImplementedError("Dynamo does not read the data of the class, which may also change before backward")
+
+    attribute = torch._dynamo.source.AttrSource
+    source = attribute(function.parent_source, name)
+    owner_source = attribute(source, "__self__")
+    _guard_code(method, source)
+    for key, member in members.items():
+        _guard_code(member, attribute(owner_source, key))
+    owner = function.build(tx, method.__self__, owner_source)
     return torch._dynamo.variables.UserMethodVariable(method.__func__, owner, source=source), [ctx, *args]
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    """What a class has that not every `autograd.Function` has."""
+    names = (name for name in dir(owner) if not name.startswith("__") and not hasattr(torch.autograd.Function, name))
+    return {name: getattr(owner, name) for name in names}
+
+
+def _guard_code(fn: Any, source: Any) -> None:
+    source = torch._dynamo.source.AttrSource(source, "__func__") if isinstance(fn, MethodType) else source
+    torch._dynamo.guards.install_guard(source.make_guard(torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH))
 
 
 def _last_backward(tx: Any) -> GraphModule:

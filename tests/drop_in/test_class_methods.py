@@ -40,8 +40,41 @@ class Branching(Centre):
         return grad.mean(-1, keepdim=True) if grad.any() else 0
 
 
+class Scaled(Centre):
+    factor = 2
+
+    @classmethod
+    def scale(cls, grad):
+        return cls.factor * grad
+
+
+class Sparing(Centre):
+    @classmethod
+    def forward(cls, ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 1, x * 2
+
+    @classmethod
+    def backward(cls, ctx, grad, unused):
+        return grad - cls.mean(grad) if unused is None else grad - cls.mean(grad) + 1
+
+
+class WithContext(Centre):
+    @classmethod
+    def forward(cls, x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
 def program(function):
-    return lambda x: function.apply(x + 1) * 1
+    def run(x):
+        result = function.apply(x + 1)
+        return (result[0] if isinstance(result, tuple) else result) * 1
+
+    return run
 
 
 def gradient(run, upstream=ROW):
@@ -62,10 +95,19 @@ def test_a_method_that_is_replaced_is_traced_again(monkeypatch):
     assert torch.equal(gradient(run), 4 * CENTRED)
 
 
+def test_a_helper_that_is_replaced_is_traced_again(monkeypatch):
+    gradient(run := compiled(program(Doubled), Spy(codegen=False)))
+    monkeypatch.setattr(Doubled, "scale", classmethod(lambda cls, grad: 4 * grad))
+    assert torch.equal(gradient(run), 4 * CENTRED)
+
+
 UNTRACED = {
     "healthy": (Centre, torch.float32, "fix", [], "make them static methods"),
     "only reported": (Centre, torch.bfloat16, "report", ["premature-downcast"], "make them static methods"),
     "untraceable": (Branching, torch.bfloat16, "fix", [], "its backward was not analysed"),
+    "data in the class": (Scaled, torch.bfloat16, "fix", [], "its backward was not analysed"),
+    "gradients that are None": (Sparing, torch.bfloat16, "fix", [], "its backward was not analysed"),
+    "a separate context": (WithContext, torch.bfloat16, "fix", [], "its backward was not analysed"),
 }
 
 
@@ -86,7 +128,7 @@ def test_with_no_repair_the_graphs_are_dynamos_own(function, dtype, action, repo
     got, want = (gradient(compiled(program(function), x, fullgraph=False), ROW.to(dtype)) for x in (spy, record))
     assert ours == stock and torch.equal(got, want)
     assert [(finding.rule, finding.fixed) for finding in spy.findings] == [(rule, False) for rule in reported]
-    assert spy.not_analysed and all("class methods of Centre" in gap.reason for gap in spy.not_analysed)
+    assert spy.not_analysed and all("class methods of" in gap.reason for gap in spy.not_analysed)
     assert all(reason in gap.reason for gap in spy.not_analysed)
 
 

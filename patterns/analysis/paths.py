@@ -119,20 +119,22 @@ def shares_data(a: Value, b: Value) -> bool:
     return not sources.isdisjoint(upstream(b, lambda step: not step < earliest and within_layer(step)))
 
 
-def same_elements(a: Value, b: Value, *, exactly: bool = False) -> bool:
+def same_elements(a: Value, b: Value, *, exactly: bool = False, with_gradients: bool = False) -> bool:
     """Whether two values are equal element by element in every call. The same call made twice counts.
 
-    Rounding is ignored, unless they must be equal `exactly`.
+    Rounding is ignored, unless they must be equal `exactly`. So is a `detach`, unless one is to stand in for the
+    other `with_gradients`.
     """
 
     def is_copy(step: Value) -> bool:
-        return step.has(Trait.KEEPS_PLACE) or (keeps_elements(step) and (is_view(step) or not exactly))
+        keeps = step.has(Trait.KEEPS_PLACE) or (keeps_elements(step) and (is_view(step) or not exactly))
+        return keeps and (not with_gradients or step.requires_grad == step.operand.requires_grad)
 
     pending, seen = [(a, b)], set()
     while pending:
         x, y = (origin(value, is_copy) for value in pending.pop())
         if x is not y and (x, y) not in seen:
-            if not _is_same_call(x, y):
+            if not _is_same_call(x, y) or (with_gradients and x.requires_grad != y.requires_grad):
                 return False
             seen.add((x, y))
             pending += zip(x.operands, y.operands, strict=True)

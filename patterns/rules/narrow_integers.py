@@ -50,8 +50,8 @@ class NarrowIntegers(Rule):
     **Left alone.** Numbers that the dtype holds; a comparison with a constant that rounding cannot cross, such as
     `count > 0`; codes that are scaled, as in dequantizing; scores that hold a positional bias, and are tested for
     equality; a rounding whose error the program measures. These are only reported: half-precision data, which may have
-    been rounded alike, in a test for equality or in any comparison with an integer input; and numbers too large for
-    fp32 as well.
+    been rounded alike, in a test for equality or in any comparison with an integer input; a threshold that is taken
+    from the rounded numbers, as by `topk`; and numbers too large for fp32 as well.
     """
 
     name = "narrow-integers"
@@ -73,7 +73,8 @@ class NarrowIntegers(Rule):
             return LeftAlone("rounding takes no number across the constant that it is compared with")
         others = [x for x in use.operands if x not in region and x.dtype in HALF]
         repair = Repair("they stay in float32", lambda: widen([*region, use]))
-        return _defect(rounded[0], rounded[0].dtype, use, _doubt(use, rounded, others) or repair)
+        doubt = _doubt(use, rounded, others) or _second_path(use, region, rounded)
+        return _defect(rounded[0], rounded[0].dtype, use, doubt or repair)
 
 
 def _defect(at: Value, dtype: torch.dtype | None, use: Value, repair: Repair | str) -> Defect:
@@ -87,6 +88,13 @@ def _doubt(use: Value, numbers: list[Value], others: list[Value]) -> str | None:
         return "float32 cannot hold them either"
     if (use.op in _EQUALITIES or any(map(_is_given, numbers))) and not all(map(_is_whole, others)):
         return "what they are compared with may have been rounded in the same way"
+    return None
+
+
+def _second_path(use: Value, region: list[Value], rounded: list[Value]) -> str | None:
+    outside = (x for step in (*region, use) for x in step.operands if x not in region and x.is_float)
+    if any(paths.is_computed_from(x, numbers) for x in outside for numbers in rounded):
+        return "they meet a value that is computed from them, and would stay rounded"
     return None
 
 

@@ -50,10 +50,10 @@ class ScaleMismatch(Rule):
     multiplied by it again.
 
     **Left alone.** A gain that is folded into the scale; scales that are applied after a product of codes; a scale that
-    is stored in half precision; codes that also meet the scale that they were made with. These are only reported: a
-    rounding that may push the codes out of range, where nothing clamps them; a scale that is cast to FP8
-    afterwards, as double quantization does on purpose; and a scale that is applied twice, where the graph does not show
-    which time is wrong.
+    is stored in half precision, or was rounded before it was used; codes that also meet the scale that they were made
+    with. These are only reported: a rounding that may push the codes out of range, where nothing clamps them; a scale
+    that is cast to FP8 afterwards, as double quantization does on purpose; and a scale that is applied twice, where the
+    graph does not show which time is wrong.
     """
 
     name = "scale-mismatch"
@@ -189,7 +189,18 @@ def _rounding(scale: Value, rounded: Value) -> list[Value]:
     else:
         return []
     limited = paths.trail(source, lambda x: x.op is ops.CLAMP and paths.origin(x) is not scale)
-    return [*limited, *steps] if paths.origin(limited[0]) is scale else []
+    return [*limited, *steps] if paths.origin(limited[0]) is scale and not _is_rounded(scale, rounded) else []
+
+
+def _is_rounded(scale: Value, rounded: Value) -> bool:
+    """Whether the scale has been through the dtype of `rounded` already, or is made from a power of two."""
+    steps = paths.upstream(scale, lambda step: not step.has(Trait.REDUCES) and step.numel <= scale.numel)
+    return any(
+        step.op in (ops.EXP2, ops.LDEXP, ops.BITCAST)
+        or (step.op is ops.POW and facts.literal(step.operand) == 2)
+        or (step.dtype in _SCALE_DTYPES and step.dtype in (rounded.dtype, torch.float8_e8m0fnu))
+        for step in steps
+    )
 
 
 def _judge_rounded(scaling: _Scaling, rounding: list[Value], is_clamped: bool) -> Verdict:

@@ -1,6 +1,7 @@
 """`E[ab] - E[a] E[b]`, of which a variance is the usual case."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,7 +62,9 @@ def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
 
     kind = "variance" if paths.same_elements(*data) else "covariance"
     problem = f"a {kind} is computed as a difference of moments, which cancel in {narrowest}"
-    if is_window or data[0].shape != data[1].shape:
+    joint = _joint_variances(means, averaged)
+    if is_window or joint or data[0].shape != data[1].shape:
+        region += joint
         region += [x for each in (second, *firsts) for step in each.convolutions for x in _making_of(step.operands[1])]
         region += [reduction.operand] if reduction.operand.op is ops.CAT else []
         return Defect(difference, problem, Repair("the moments are computed in float32", lambda: widen(region)))
@@ -69,6 +72,26 @@ def judge_moments(difference: Value, moment: Value, product: Value) -> Verdict:
         return Defect(difference, problem, "grad mode changes between the moments and their difference")
     repair = Repair("it is taken about the mean", lambda: _centre(difference, second.steps, data))
     return Defect(difference, problem, repair)
+
+
+def _joint_variances(means: Sequence[Value], data: Sequence[Value]) -> list[Value]:
+    """The steps of each `E[a² + b²] - E[a]² - E[b]²`. In SSIM, its rounding makes up for that of the covariance."""
+
+    def is_term(step: Value) -> bool:
+        return paths.keeps_elements(step) or step.op in (ops.POW, ops.MUL, ops.ADD)
+
+    def is_step(step: Value) -> bool:
+        return step not in data and (is_term(step) or step.op is ops.SUB or _average(step) is not None)
+
+    differences = {reader for mean in means for reader, _ in paths.readers(mean, is_term) if reader.op is ops.SUB}
+    regions = (list(filter(is_step, paths.upstream(each, is_step))) for each in sorted(differences))
+    return [step for region in regions if any(map(_averages_a_sum, region)) for step in region]
+
+
+def _averages_a_sum(step: Value) -> bool:
+    average = _average(step)
+    terms = paths.origin(average.data, paths.keeps_elements) if average else None
+    return terms is not None and terms.op is ops.ADD and all(map(factors, terms.operands))
 
 
 def _was_narrow(data: Value) -> bool:
@@ -137,7 +160,7 @@ def _is_same_average(first: _Average, second: _Average) -> bool:
 
 
 def _is_same_data(a: Value, b: Value) -> bool:
-    return a.requires_grad == b.requires_grad and paths.same_elements(a, b)
+    return paths.same_elements(a, b, with_gradients=True)
 
 
 def _centre(difference: Value, average: list[Value], data: tuple[Value, Value]) -> None:

@@ -13,6 +13,7 @@ from fixed_inductor.patterns import (
     Trait,
     Value,
     Verdict,
+    cast,
     facts,
     insert,
     ops,
@@ -120,7 +121,7 @@ def _zero_at_zero(product: Value, p: Value, steps: list[Value]) -> None:
                 if x is not before and is_tracked_logarithm(x, step)
             }
             term = repeat(step, others | {step.operands.index(before): term})
-    set_operand(product, index, insert(product, lambda p, y: torch.where(p == 0, 0.0, y), p, term))
+    set_operand(product, index, insert(product, lambda p, y: torch.where(p == 0, 0.0, y).to(steps[-1].dtype), p, term))
 
 
 def is_tracked_logarithm(value: Value, reader: Value) -> bool:
@@ -132,4 +133,4 @@ def guarded(log: Value, p: Value, at: Value) -> Value:
     safe = [
         x if x.is_number else insert(at, lambda p, x: torch.where(p == 0, 1.0, x), p, x) for x in _ratio(log.operand)
     ]
-    return repeat(log, {0: insert(at, torch.div, *safe) if len(safe) == 2 else safe[0]}, at)
+    return cast(at, repeat(log, {0: insert(at, torch.div, *safe) if len(safe) == 2 else safe[0]}, at), log.dtype)

@@ -153,8 +153,8 @@ def _rest_of_the_total(share: Term) -> Term | None:
     """`b`, if the term is `a / (a + b)`."""
     if share.form is not ops.DIV or (total := share.parts[1]).form is not ops.ADD:
         return None
-    pairs = (total.parts, total.parts[::-1])
-    return next((b for a, b in pairs if paths.same_elements(a.value, share.parts[0].value)), None)
+    own, pairs = share.parts[0].value, (total.parts, total.parts[::-1])
+    return next((b for a, b in pairs if paths.same_elements(a.value, own, with_gradients=True)), None)
 
 
 def _leaf(term: Term, argument: Value, wide: torch.dtype, may_be_written: bool) -> Value:

@@ -226,7 +226,8 @@ def _zero_where_masked(x: Tensor, *masks: Tensor) -> Tensor:
 def _gate(step: Value) -> None:
     def opened(index: int, *operands: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
-        return open_gate(operands[index].to(step.device).expand(shape))[0]
+        dtype = step.dtype if step.op is ops.LERP else None  # It promotes only a weight with no dimensions.
+        return open_gate(operands[index].to(step.device, dtype).expand(shape))[0]
 
     tracked = (index for index, operand in enumerate(step.operands) if operand.requires_grad)
     gates = {index: insert(step, partial(opened, index), *step.operands) for index in tracked}

@@ -1,0 +1,124 @@
+"""Values that agree in the source still do after a repair, and values that differ are not taken for one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fixed_inductor.testing.running import assert_no_rule_failed, compiled
+from fixed_inductor.testing.spy import Spy
+from harm.support import BF16, E4M3, LOG, data, flags, keeps, leaf
+
+E8M0 = torch.float8_e8m0fnu
+
+
+def run(program, *inputs, codegen=False):
+    result = compiled(program, spy := Spy(codegen))(*inputs)
+    assert_no_rule_failed(spy)
+    return result, {(finding.rule, finding.fixed) for finding in spy.findings}
+
+
+def test_a_threshold_that_is_taken_from_rounded_positions_keeps_its_keys():
+    def kept(scores):
+        scores = scores + torch.arange(300).to(scores.dtype) * 0.5
+        return (scores >= scores.topk(4).values[:, -1:]).sum(-1)
+
+    counts, findings = run(kept, data(64, 300, dtype=BF16))
+    assert counts.min() >= 4 and findings == {("narrow-integers", False)}
+
+
+WINNERS = {
+    "both widened": lambda votes: votes.float() == votes.max().float(),
+    "one widened": lambda votes: votes.float() == votes.max(),
+    "none widened": lambda votes: votes == votes.max(),
+    "by a sort": lambda votes: votes.float() - votes.sort().values[-1].float() == 0,
+}
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+@pytest.mark.parametrize("winner", WINNERS.values(), ids=WINNERS)
+def test_a_total_equals_its_own_maximum(winner, codegen):
+    def elect(weights, choices):
+        return winner(weights.new_zeros(4).index_add_(0, choices, weights))
+
+    won, findings = run(elect, torch.rand(200).to(BF16), torch.arange(200) % 7 % 4, codegen=codegen)
+    assert won.sum() >= 1 and findings == {("narrow-accumulator", True)}
+
+
+AVERAGES = {
+    "convolution": lambda x: F.conv2d(x, torch.full((1, 1, 4, 4), 1 / 16, dtype=BF16)),
+    "pool": lambda x: F.avg_pool2d(x, 3, 1),
+    "mean": lambda x: x.mean(-1),
+}
+
+
+@pytest.mark.parametrize("average", AVERAGES.values(), ids=AVERAGES)
+def test_an_image_is_as_similar_to_itself_as_can_be(average):
+    """Moments near 1 are off by 2^-23 in fp32, beside a denominator of 9e-4. The quotient is rounded to bf16."""
+
+    def structure(x, y):
+        a, b = average(x), average(y)
+        return (2 * (average(x * y) - a * b) + 9e-4) / (average(x * x + y * y) - (a * a + b * b) + 9e-4)
+
+    image = (0.7 + 0.2 * torch.rand(1, 1, 8, 8)).to(BF16)
+    similarity, findings = run(structure, image, image.clone())
+    assert (similarity - 1).abs().max() <= 2**-6 and findings == {("cancelled-squares", True)}
+
+
+SHARES = {
+    "in the total": lambda own, rest: own / (own.detach() + rest),
+    "in the numerator": lambda own, rest: own.detach() / (own + rest),
+}
+
+
+@pytest.mark.parametrize("share", SHARES.values(), ids=SHARES)
+def test_a_detached_term_of_a_share_gets_no_gradient(share):
+    keeps(lambda x, y: -share(x.exp(), y.exp().sum(-1)).log(), leaf(4), leaf(4, 3), repaired=[LOG])
+
+
+def test_a_covariance_with_a_detached_copy_is_no_variance():
+    def covariance(x, gain):
+        a, b = x * gain, x.detach() * gain
+        return (a * b).mean(0) - a.mean(0) * b.mean(0)
+
+    keeps(covariance, leaf(8, 3), leaf(3), repaired=["cancelled-squares"])
+
+
+@pytest.mark.parametrize("prior", [torch.tensor(0.25), torch.tensor(0.25).double(), torch.tensor([1, 2, 3, 4])])
+def test_a_divergence_from_a_prior_of_another_dtype_keeps_its_own(prior):
+    def divergence(logits, prior, weights):
+        p = logits.softmax(-1)
+        return (p * (p / prior).log()) @ weights
+
+    result, findings = run(divergence, leaf(2, 4, dtype=BF16), prior, data(4, 1, dtype=BF16))
+    assert result.dtype == BF16 and findings == {(LOG, True)}
+
+
+ROUNDED_FIRST = {
+    "exp2": (lambda scale: scale.log2().ceil().exp2(), E8M0),
+    "a power, with an offset": (lambda scale: 2 ** (scale.log2().floor() + 1), E8M0),
+    "bits": (lambda scale: (scale.view(torch.int32) & 0x7F800000).view(torch.float32) * 2, E8M0),
+    "a round trip": (lambda scale: scale.clamp(2**-6, 448).to(E4M3).float(), E4M3),
+}
+
+
+@pytest.mark.parametrize("rounded, dtype", ROUNDED_FIRST.values(), ids=ROUNDED_FIRST)
+def test_a_scale_that_is_rounded_first_may_be_stored_in_a_byte(rounded, dtype):
+    def quantize(x):
+        scale = rounded(x.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448)
+        return (x / scale).clamp(-448, 448).to(E4M3), scale.to(dtype)
+
+    assert run(quantize, data(2, 4))[1] == set()
+
+
+def test_a_masked_blend_with_a_trained_scalar_weight_is_repaired():
+    def blend(x, y, keep, weight):
+        return torch.where(keep, torch.lerp(x.exp(), y, weight), 0)
+
+    keep, weight = flags(2, 3), torch.tensor(0.5, requires_grad=True)
+    keep[0, 1] = False
+    x = data(2, 3, dtype=BF16).masked_fill(~keep, math.inf).requires_grad_()
+    result, findings = run(blend, x, leaf(2, 3, dtype=BF16), keep, weight)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(result.sum(), (x, weight)))
+    assert findings == {("masked-infinity", True)}

@@ -93,7 +93,15 @@ def redirect(old: Value, new: Value, users: Collection[Value] | None = None) -> 
 def set_operand(user: Value, index: int, new: Value) -> None:
     """Changes one operand of one node. The node's dtype and shape must stay as they are."""
     user = editable(user)
+    before = _promoted(user)
     user.flow.set_arguments(user.node, *_changed(user, {index: new}, {}, user))
+    if _promoted(user) != before:
+        raise CannotRepair("the repair would change the dtype of a result")
+
+
+def _promoted(value: NodeValue) -> torch.dtype | None:
+    """The dtype that the operands of an elementwise call give it, autocast apart."""
+    return value.flow.dialect.evaluate(value.node).dtype if value.has(Trait.ELEMENTWISE) else None
 
 
 def repeat(value: Value, operands: Mapping[int, Value], at: Value | None = None, **options: Any) -> Value:

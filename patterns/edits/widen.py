@@ -1,11 +1,12 @@
 """Keeps a region of the graph in fp32, for every rule whose repair is more precision or more range."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from fixed_inductor.patterns import ops
-from fixed_inductor.patterns.analysis.paths import is_view
+from fixed_inductor.patterns.analysis.paths import is_view, readers
 from fixed_inductor.patterns.edits.replace import cast, editable, in_graph, insert, redirect, repeat, substitute
 from fixed_inductor.patterns.graph.calls import op_of
 from fixed_inductor.patterns.graph.writes import written
@@ -19,9 +20,11 @@ def widen(region: Iterable[Value]) -> None:
     """Computes each half-precision value of `region` in fp32, and rounds it only for readers outside the region.
 
     Every node keeps its place in the program, and every outside reader the dtype that it had. Regions that touch
-    merge: one that reads a value rounded by another takes the fp32 value instead.
+    merge: one that reads a value rounded by another takes the fp32 value instead. The region grows where its elements
+    would otherwise meet their own rounded copies.
     """
     values = {value for value in region if not value.is_number and value.op not in (ops.INPUT, ops.MUTATED)}
+    values |= set(_other_ways(values))
     values |= {value.operand for value in values if value.spelling == "getitem"}
     values |= {part for value in values if isinstance(value.example, list | tuple) for part in value.users}
     widening = _Widening()
@@ -30,6 +33,34 @@ def widen(region: Iterable[Value]) -> None:
     for value, twin in widening.twins.items():
         if isinstance(value.example, torch.Tensor):
             _round_for_outside_readers(value, twin)
+
+
+def _other_ways(region: set[Value]) -> Iterator[Value]:
+    """The moves by which elements come back into the region, and the steps that hold them against a selection.
+
+    `x == x.max()` needs the same numbers on both sides. Rounding both is not enough: Inductor skips one that it fuses.
+    """
+
+    def hands_on(step: Value) -> bool:
+        is_part = step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.GETITEM
+        return is_part and step.dtype in (*HALF, None) and not (step in region or step.is_written or step.obstacle)
+
+    uses = [use for value in region if value.dtype in HALF for use in readers(value, hands_on)]
+    yield from (step for reader, steps in uses if reader in region for step in steps)
+    if not any(_selects(step) for _, steps in uses for step in steps):
+        return
+    ways = Counter(reader for reader, _ in uses)
+    for reader, steps in uses:
+        is_wide = any(x.dtype == torch.float32 and x.shape == reader.shape for x in (reader, *reader.operands))
+        is_elementwise = reader.op is ops.CAST or reader.has(Trait.ELEMENTWISE)
+        if (is_wide or ways[reader] > 1) and is_elementwise and not reader.obstacle:
+            yield from (*steps, reader)
+
+
+def _selects(step: Value) -> bool:
+    if step.has(Trait.PICKS):
+        return step.has(Trait.REDUCES)
+    return step.has(Trait.MOVES) and step.dtype in HALF and step.op is not ops.WHERE and step.numel < step.operand.numel
 
 
 def _unrounded(value: Value) -> Value | None:

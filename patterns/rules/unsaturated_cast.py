@@ -83,11 +83,11 @@ class UnsaturatedCast(Rule):
         low, high = limits(dtype)
         problem = f"a scaled value is cast to {dtype} with no clamp to [{low:g}, {high:g}]"
         repair = Repair("it saturates", lambda: _saturate(conversion, scaling, dtype))
-        return Defect(conversion, problem, _doubt(conversion, source) or repair, [scaling])
+        return Defect(conversion, problem, _doubt(conversion, source, dtype) or repair, [scaling])
 
 
-def _doubt(conversion: Value, source: Value) -> str | None:
-    if source.is_integer and not _is_affine_code(source):
+def _doubt(conversion: Value, source: Value, dtype: torch.dtype) -> str | None:
+    if source.is_integer and not _is_affine_code(source, dtype):
         return "a cast between integers wraps by definition, which may be meant"
     has_offset = paths.origin(source, _keeps_size).op in (ops.ADD, ops.SUB)
     sums = (x for x, _ in paths.readers(conversion) if x.computes in (ops.ADD, ops.SUB))
@@ -162,9 +162,12 @@ def _is_positive(x: Tensor) -> bool:
     return bool((x.float() > 0).all())
 
 
-def _is_affine_code(source: Value) -> bool:
-    """`round(x / scale) + zero_point`, which is a quantizer's and no checksum."""
+def _is_affine_code(source: Value, dtype: torch.dtype) -> bool:
+    """`round(x / scale) + zero_point`, which is a quantizer's and no checksum. An unsigned one is never below 0."""
     total = paths.origin(source, _keeps_size)
+    offset = (facts.literal(total.operands[-1]) or 0) if total.op in (ops.ADD, ops.SUB) else 0
+    if not dtype.is_signed and (-offset if total.op is ops.SUB else offset) < 0:
+        return False
     terms = (paths.origin(term, lambda x: x.op in (ops.CAST, ops.VIEW)) for term in total.operands)
     return total.op in (ops.ADD, ops.SUB) and any(term.op is ops.ROUND and term.spelling == "round" for term in terms)
 

@@ -50,7 +50,8 @@ class ZeroPointWrap(Rule):
     the other 8-bit type or used as an angle; offset binary, such as `q - 128` in int8; unsigned codes that are
     cast to int8; operands that the program also compares; a difference that cannot wrap, such as `x - x.min()`; one
     that is neither scaled nor squared. Under a constant scale, these are only reported: two full-size tensors, a
-    constant that is not the middle of a range, and a scale that maps the bytes to one turn, as for hues.
+    constant that is not the middle of a range, and a scale that maps the bytes to one turn, as for hues. So is
+    a scaled difference between neighbours in one tensor, as of a counter's ticks.
     """
 
     name = "zero-point-wrap"
@@ -90,7 +91,7 @@ class ZeroPointWrap(Rule):
             problem, doubt = f"a difference wraps around in {difference.dtype} before its size is taken", None
         else:
             problem = f"a zero point is subtracted in {difference.dtype}, which wraps around"
-            doubt = _doubt(difference, zero, scalings)
+            doubt = _doubt(difference, codes, zero, scalings)
         return Defect(difference, problem, doubt or Repair("it is subtracted in 32 bits", repair), scalings)
 
 
@@ -124,8 +125,10 @@ def _may_wrap(codes: Value, zero: Value, dtype: torch.dtype | None) -> bool:
     return not is_part and not (dtype == torch.uint8 and (is_least or is_raised))
 
 
-def _doubt(difference: Value, zero: Value, scalings: list[Value]) -> str | None:
+def _doubt(difference: Value, codes: Value, zero: Value, scalings: list[Value]) -> str | None:
     """A scale that is a tensor shows a dequantizer. Under a constant one, the zero point must show it."""
+    if codes.shape == zero.shape and paths.origin(codes) is paths.origin(zero):
+        return "both operands are elements of one tensor, so this may be a counter that wraps"
     constants = [facts.sampled_scale(x) if any(map(_is_constant, x.operands)) else None for x in scalings]
     if not all(constants):
         return None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fixed_inductor.testing.running import assert_no_rule_failed, compiled
 from fixed_inductor.testing.spy import Spy
-from harm.support import BF16, E4M3, LOG, data, flags, keeps, leaf
+from harm.support import AMAX, BF16, CAST, DOWNCAST, E4M3, F16, LOG, MASK, OVERFLOW, U8, WRAP, data, flags, keeps, leaf
 
 E8M0 = torch.float8_e8m0fnu
 
@@ -44,6 +44,34 @@ def test_a_total_equals_its_own_maximum(winner, codegen):
 
     won, findings = run(elect, torch.rand(200).to(BF16), torch.arange(200) % 7 % 4, codegen=codegen)
     assert won.sum() >= 1 and findings == {("narrow-accumulator", True)}
+
+
+SCORES = {
+    "centred": (DOWNCAST, lambda x: x - x.logsumexp(-1, keepdim=True)),
+    "normalised": (OVERFLOW, lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-4).rsqrt()),
+    "scaled": (OVERFLOW, lambda x: x @ x.flip(0).T / x.abs().amax()),
+}
+
+
+@pytest.mark.parametrize("rule, scores", SCORES.values(), ids=SCORES)
+def test_widened_scores_reach_their_own_threshold(rule, scores):
+    def kept(x):
+        y = scores(x)
+        return (y.float() >= y.topk(4).values[:, -1:]).sum(-1)
+
+    counts, findings = run(kept, data(32, 16, dtype=F16))
+    assert counts.min() >= 4 and findings == {(rule, True)}
+
+
+def test_equal_rewards_have_no_advantage():
+    """A mean of four equal numbers is exact."""
+
+    def advantages(parts):
+        rewards = parts.mean(-1)
+        return rewards - rewards.view(-1, 4).mean(1).repeat_interleave(4), rewards
+
+    (result, _), findings = run(advantages, torch.rand(2, 24).to(BF16).repeat_interleave(4, 0))
+    assert not result.any() and findings == {(DOWNCAST, True)}
 
 
 AVERAGES = {
@@ -122,3 +150,60 @@ def test_a_masked_blend_with_a_trained_scalar_weight_is_repaired():
     result, findings = run(blend, x, leaf(2, 3, dtype=BF16), keep, weight)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(result.sum(), (x, weight)))
     assert findings == {("masked-infinity", True)}
+
+
+def test_one_factor_for_all_elements_is_not_hidden_by_a_mask():
+    keeps(lambda x, keep: x * keep * x.float().square().mean().rsqrt(), data(4, 8, dtype=BF16), flags(4, 8))
+
+
+STEPS = {
+    "clamped": lambda speed, cell: (0.9 / speed.abs().max() * cell[0]).clamp(max=0.5),
+    "the least": lambda speed, cell: (cell * (1 / speed.abs().amax(-1))).min(),
+}
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_an_infinite_time_step_loses_to_its_limit(step):
+    keeps(step, data(2, 8), torch.full((2,), 0.1))
+
+
+def test_the_inverse_of_a_scale_with_a_margin_stays_zero():
+    def quantize(x):
+        scale = 448 / x.abs().amax(-1, keepdim=True) * 0.5
+        return x * scale, 1 / scale
+
+    (scaled, inverse), findings = run(quantize, torch.zeros(2, 4))
+    assert not scaled.any() and not inverse.any() and findings == {(AMAX, True)}
+
+
+def test_a_counter_may_wrap_between_readings():
+    ticks = torch.tensor([250, 253, 1, 4, 9], dtype=U8)
+    keeps(lambda t, period: (t[1:] - t[:-1]).float() * period, ticks, torch.tensor(0.5), reported=[WRAP])
+
+
+def test_a_label_of_zero_may_wrap_to_the_ignore_index():
+    keeps(lambda x: ((x * 255).round().long() - 1).to(U8), torch.arange(4) / 255, reported=[CAST])
+
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+def masked(scores, first, second):
+    return scores + torch.where(first, 0, LOWEST) + torch.where(second, 0, LOWEST)
+
+
+SHIFTS = {
+    "rounded": lambda x: x - x.amax(-1, keepdim=True).to(BF16),
+    "with the only gradient": lambda x: x.detach() - x.amax(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("shift", SHIFTS.values(), ids=SHIFTS)
+def test_a_maximum_that_differs_from_the_scores_own_is_kept(shift):
+    keeps(lambda *inputs: shift(masked(*inputs)).exp(), leaf(4, 8), flags(4, 8), flags(4, 8), reported=[MASK])
+
+
+def test_masked_log_probabilities_stay_as_low_as_they_were():
+    first, second = flags(4, 8), flags(4, 8)
+    result, findings = run(lambda *inputs: masked(*inputs).log_softmax(-1), data(4, 8), first, second)
+    assert torch.equal(result > LOWEST, first & second) and findings == {(MASK, True)}

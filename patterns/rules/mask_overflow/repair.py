@@ -68,7 +68,13 @@ def floor_mask(total: Value, mask: Value) -> None:
 
 
 def floor_scores(softmax: Value) -> None:
+    def in_lost_rows(floored: Tensor, x: Tensor) -> Tensor:
+        return torch.where(x.detach().amax(softmax.option("dim"), keepdim=True) == -math.inf, floored, x)
+
     scores = _floored(softmax.operand, softmax)
+    shows_masked_scores = softmax.op is ops.LOG_SOFTMAX and softmax.numel
+    if shows_masked_scores and softmax.option("dim") is not None:
+        scores = insert(softmax, in_lost_rows, scores, softmax.operand)
     options = {name: x for name, x in (("dtype", scores.dtype), ("half_to_float", False)) if softmax.option(name)}
     substitute(softmax, repeat(softmax, {0: scores}, None, **options))
 
@@ -79,6 +85,11 @@ def floor_shifted_scores(shifted: Value) -> None:
     maximum = paths.reduction_over(top)
     if maximum is None:
         raise CannotRepair("the maximum is not subtracted from the row that it was taken of")
+    own = {step.dtype for step in paths.trail(shifted.operand)}
+    if any(step.dtype in HALF and step.dtype not in own for x in (top, maximum.operand) for step in paths.trail(x)):
+        raise CannotRepair("the maximum is rounded, and other code may make up for that")
+    if top.requires_grad and not paths.same_elements(maximum.operand, shifted.operand, with_gradients=True):
+        raise CannotRepair("the maximum has a gradient that the scores do not have")
     dims, is_detached = paths.reduced_dims(maximum), not top.requires_grad
 
     def shift(x: Tensor) -> Tensor:

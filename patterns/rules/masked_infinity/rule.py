@@ -1,4 +1,5 @@
 from functools import partial, reduce
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -132,7 +133,7 @@ def _hidden_hazards(x: Value, masks: tuple[Value, ...]) -> list[Value]:
 def _can_hide(mask: Value, singular: Value) -> bool:
     """False if the singular value is broadcast along a dimension that the mask varies in."""
     shape = paths.origin(mask, lambda step: step.has(Trait.BROADCASTS)).shape
-    sizes = zip(reversed(shape), reversed(singular.shape), strict=False)
+    sizes = zip_longest(reversed(shape), reversed(singular.shape), fillvalue=1)
     return singular.numel >= mask.numel or all(own > 1 or size == 1 for size, own in sizes)
 
 

@@ -1,6 +1,3 @@
-from collections import Counter
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -69,26 +66,7 @@ class NarrowAccumulator(Rule):
 
 def _defect(at: Value, dtype: torch.dtype | None, region: list[Value]) -> Defect:
     problem = f"many terms are added one at a time to a total in {dtype}"
-    repair = Repair("the total is kept in float32, and rounded once", lambda: widen([*region, *_joint_reads(region)]))
-    return Defect(at, problem, repair, region)
-
-
-def _joint_reads(region: list[Value]) -> Iterator[Value]:
-    """The ways by which the total's elements reach fp32 code, or meet one another, as in `total == total.max()`.
-
-    Each way must give the same numbers, and Inductor skips a rounding on one that it fuses.
-    """
-
-    def picks(step: Value) -> bool:
-        is_part = step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.GETITEM
-        return is_part and step.dtype in (*HALF, None) and not step.is_written
-
-    uses = [use for total in region if total.dtype in HALF for use in paths.readers(total, picks)]
-    ways = Counter(reader for reader, _ in uses)
-    for reader, steps in uses:
-        is_wide = any(x.dtype == torch.float32 and x.shape == reader.shape for x in (reader, *reader.operands))
-        if (is_wide or ways[reader] > 1) and (reader.op is ops.CAST or reader.has(Trait.ELEMENTWISE)):
-            yield from (*steps, reader)
+    return Defect(at, problem, Repair("the total is kept in float32, and rounded once", lambda: widen(region)), region)
 
 
 # A loop.

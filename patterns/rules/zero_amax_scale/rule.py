@@ -23,7 +23,7 @@ from fixed_inductor.patterns import (
     set_operand,
 )
 from fixed_inductor.patterns.rules.zero_amax_scale.kernel_form import judge_quotient
-from fixed_inductor.patterns.rules.zero_amax_scale.maximum import moves, zero_with_maximum
+from fixed_inductor.patterns.rules.zero_amax_scale.maximum import Maximum, moves, zero_with_maximum
 
 _SCALE = Var("scale")
 
@@ -63,7 +63,7 @@ class ZeroAmaxScale(Rule):
         later = [x for reader, _ in paths.readers(quotient) if reader.op is ops.MUL for x in reader.operands]
         if dividends and not any(map(maximum.is_taken_of, (*dividends, *later))):
             return LeftAlone("something else is divided by the maximum, as in a relative error")
-        if not dividends and (facts.is_absorbed(quotient, Failure.PLUS_INFINITY) or not _is_multiplier(quotient)):
+        if not dividends and (_is_capped(quotient, maximum) or not _is_multiplier(quotient)):
             return LeftAlone("the infinite inverse does its job, as in gradient clipping")
         if facts.is_handled(quotient, Failure.NAN if dividends else Failure.PLUS_INFINITY):
             return LeftAlone("the program handles the result")
@@ -83,12 +83,27 @@ class ZeroAmaxScale(Rule):
         return judge_quotient(match.root)
 
 
+def _is_capped(inverse: Value, maximum: Maximum) -> bool:
+    """Whether it loses a `min` or a clamp, perhaps times a step or a limit. Only the measured data is 0 beside it."""
+
+    def stays_infinite(step: Value) -> bool:
+        is_scaled = step.op is ops.MUL and step.numel == inverse.numel
+        return paths.is_transparent(step) or (is_scaled and not any(map(maximum.is_taken_of, step.operands)))
+
+    multiples = {inverse, *(steps[-1] for _, steps in paths.readers(inverse, stays_infinite))}
+    return any(facts.is_absorbed(x, Failure.PLUS_INFINITY) for x in multiples)
+
+
+def _rescales(step: Value, inverse: Value) -> bool:
+    return facts.sampled_scale(step) is not None and step.numel == inverse.numel
+
+
 def _is_multiplier(inverse: Value) -> bool:
     """Whether it scales data or is handed on. In a formula such as `exp(-1 / amax)`, an infinity may be right."""
 
-    def rescales(step: Value) -> bool:
-        is_constant_scale = facts.sampled_scale(step) is not None and step.numel == inverse.numel
-        return is_constant_scale or moves(step) or step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.CAST
+    def hands_on(step: Value) -> bool:
+        is_move = moves(step) or step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.CAST
+        return is_move or _rescales(step, inverse)
 
     def scales(reader: Value, operand: Value) -> bool:
         if _inverts(reader, operand):
@@ -97,7 +112,7 @@ def _is_multiplier(inverse: Value) -> bool:
         may_quantize = reader.op.is_opaque and len(reader.operands) > 1
         return bool(is_use) or may_quantize or reader.is_result or reader.op is ops.MUTATED
 
-    uses = paths.readers(inverse, rescales)
+    uses = paths.readers(inverse, hands_on)
     return not _divides_other_data(inverse) and any(scales(reader, steps[-1]) for reader, steps in uses)
 
 
@@ -112,7 +127,7 @@ def _is_divisor(value: Value) -> bool:
 
 def _keep_inverses_zero(multiplier: Value, scale: Value) -> None:
     """The scale that dequantizes an all-zero row is 0, which is right as it is."""
-    for reader, steps in list(paths.readers(multiplier)):
+    for reader, steps in list(paths.readers(multiplier, lambda x: paths.is_transparent(x) or _rescales(x, multiplier))):
         if _inverts(reader, steps[-1]) and not _is_divisor(reader) and scale.shape == multiplier.shape:
             is_zero = insert(multiplier, lambda scale: scale == 0, scale)
             replace(

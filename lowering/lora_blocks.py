@@ -21,7 +21,8 @@ class Blocks(NamedTuple):
     #: Blocks of columns for each program. More of them share the cost of gathering `lora_a`.
     steps: int = 1
     warps: int = 4
-    #: Two blocks of the table are kept in flight, from before `lora_a` arrives. It pays if a program takes whole rows.
+    #: Two blocks of the table are kept in flight, from before `lora_a` arrives. It pays if a program takes whole rows
+    #: of an fp32 table. With a 16-bit table it gains a little on an H100, and loses 7% on an H200.
     reads_ahead: bool = False
 
 
@@ -40,9 +41,7 @@ _FEW: dict[float, Blocks | None] = {32: Blocks(16, 64), 512: Blocks(16, 128)}
 CHOICES = {
     (2, 2): (
         Choices(8, _FEW | {math.inf: Blocks(32, 256, 4, warps=8)}, Blocks(16, 256, 4)),
-        Choices(
-            16, _FEW | {4096: Blocks(16, 256, 4), math.inf: Blocks(16, 256, 16, reads_ahead=True)}, Blocks(16, 256, 4)
-        ),
+        Choices(16, _FEW | {4096: Blocks(16, 256, 4), math.inf: Blocks(16, 256, 16)}, Blocks(16, 256, 4)),
         Choices(32, _FEW | {math.inf: Blocks(32, 128, 8)}, Blocks(32, 128, 2)),
         Choices(64, {32: Blocks(16, 64), 256: Blocks(16, 256, warps=8), 4096: None, math.inf: Blocks(32, 128, 32)}),
         Choices(128, {7168: None, math.inf: Blocks(32, 128, 32)}),

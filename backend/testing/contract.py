@@ -128,10 +128,14 @@ class Contract:
             if len(got) != len(want) or any(x not in either for x, *either in zip(got, want, meant, strict=True)):
                 return f"the {aspect} of the results are {got}, and stock's are {want}"
         if math.isinf(call.loss_scale):
-            exact = (self._exact(Call("", call.inputs, scale)) for scale in (1.0, math.inf))
-            is_hidden = _is_finite(ours) and not _is_finite(stock) and [*map(_is_finite, exact)] == [True, False]
+            is_hidden = _is_finite(ours) and not _is_finite(stock) and self._overflows_by_the_scale(call)
             return "the gradients are finite, so a loss scaler would take the step" if is_hidden else None
         return self._loss_of_accuracy(call, ours, stock, trials)
+
+    def _overflows_by_the_scale(self, call: Call) -> bool:
+        """Gradients that are all 0, as behind an empty mask, are right under any scale."""
+        plain = self._exact(Call("", call.inputs))
+        return _is_finite(plain) and any(x.any() for x in plain.gradients) and not _is_finite(self._exact(call))
 
     def _exact(self, call: Call) -> Outcome:
         with GradientThroughNan():

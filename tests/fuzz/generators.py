@@ -44,6 +44,14 @@ def log_of_a_sum(p):
 
 
 @generates("log-of-exp")
+def loss_over_pairs(p):
+    """A row may have no pairs."""
+    e = p.let(f"{p.floats(any_float(p))}.exp() * {p.mask(p.rows, p.columns)}")
+    total = p.let(f"{e}.sum(-1)", f"{e}.mean(-1)", f"{e}.cumsum(-1)", f"{e}.sum(-1) * {e}.flip(0).sum(-1)")
+    return p.let(f"(1 + {total}).log()", f"{total}.log1p()")
+
+
+@generates("log-of-exp")
 def contrastive_loss(p):
     x = p.floats(any_float(p), p.rows, p.rows, sizes=(1, 0.3))
     e = p.let(f"torch.exp({x} / 0.07)")
@@ -56,7 +64,8 @@ def entropy(p):
     x = p.floats(any_float(p))
     y = p.let(f"{x}.softmax(-1)", f"{x}.sigmoid()", f"{x}.abs()")
     log = p.let(f"{y}.log()", f"{y}.log2()", f"({y} / 0.3).log()", f"{x}.log_softmax(-1)")
-    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)", f"F.kl_div({log}, {y}, reduction='none')")
+    # A divergence from itself is nothing but rounding noise: see docs/limits.md.
+    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)", f"F.kl_div({log}.flip(-1), {y}, reduction='none')")
 
 
 @generates("premature-downcast")

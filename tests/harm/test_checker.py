@@ -71,3 +71,17 @@ def test_harm_is_found(program, change, has_meaning):
     meant = (lambda x: program(x)) if has_meaning else None
     with pytest.raises(AssertionError, match="the contract is broken"):
         Contract(program, lambda x: program(x, change), [program], meant, meant).check([[leaf(4, 8)]], dynamic=False)
+
+
+def test_a_hidden_overflow_is_found():
+    def hiding(x):
+        y = x * 2
+        y.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        return y
+
+    with pytest.raises(AssertionError, match="a loss scaler would take the step"):
+        Contract(lambda x: x * 2, hiding, [lambda x: x * 2]).check([[leaf(4, 8)]], dynamic=False)
+
+
+def test_an_overflow_that_meets_only_masked_terms_may_be_dropped():
+    keeps(lambda x, live: (x.exp() * live).sum(-1).log1p(), leaf(4, 8), torch.zeros(4, 8).bool(), repaired=[LOG])

@@ -71,6 +71,7 @@ SPELLINGS = {
     "xlogy": lambda x: torch.xlogy(MASK * 0.5, x.sigmoid()),
     "logsumexp": lambda x: x.exp().t().sum(0).log(),
     "masked logsumexp": lambda x: (x.exp() * MASK).sum(1).log(),
+    "log1p of a masked sum": lambda x: (x.exp() * MASK).sum(1).log1p(),
     "log of a mean": lambda x: x.exp().mean(1).log(),
     "logcumsumexp": lambda x: x.exp().cumsum(1).log(),
     "logaddexp": lambda x: (x.exp() + x.flip(1).exp()).log(),

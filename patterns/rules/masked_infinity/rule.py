@@ -152,7 +152,8 @@ def _is_normalised(discard: Value, x: Value) -> bool:
         return False
     for reader, steps in paths.readers(discard, _totals):
         is_divisor = reader.op is ops.DIV and reader.operands[1] is steps[-1]
-        if (is_divisor or reader.has(Trait.LOGARITHM)) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
+        is_logarithm = reader.has(Trait.LOGARITHM) or reader.op is ops.LOG1P
+        if (is_divisor or is_logarithm) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
             return True
         if reader.op is ops.DIV and not is_divisor and _is_total_of(reader.operands[1], exponential):
             return True

@@ -169,7 +169,7 @@ class Contract:
             return  # Some defects raise in eager mode, and are silent only when compiled.
         for seed in count():
             moved = run_in_float64(self.program, call, RandomRounding(seed)).values(self.decode)
-            yield {name: (x.double() - centre[name].double()).abs().nan_to_num(0, 0) for name, x in moved.items()}
+            yield {name: _distance(x, centre[name]) for name, x in moved.items()}
 
 
 class _Doubt:
@@ -211,6 +211,11 @@ def _attempt(program: Program, call: Call, arguments: Sequence[Any] | None = Non
         return run(program, call, arguments)
     except _REFUSALS as error:
         return error
+
+
+def _distance(moved: Tensor, centre: Tensor) -> Tensor:
+    """Infinite only where rounding alone takes a finite value past the range of float64."""
+    return (moved.double() - centre.double()).abs().nan_to_num(0, math.inf).where(centre.double().isfinite(), 0)
 
 
 def _is_finite(outcome: Outcome) -> bool:

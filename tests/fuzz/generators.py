@@ -158,6 +158,7 @@ def attention(p):
     if groups > 1:
         repeat = p.pick("{}.repeat_interleave(2, 1)", "{}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)")
         k, v = (p.plain(repeat.format(x)) for x in (k, v))
+    p.is_in_scores = True
     z = p.let(
         f"{q} @ {k}.mT",
         f"torch.matmul({q}, {k}.transpose(2, 3))",
@@ -178,6 +179,7 @@ def attention(p):
                 z = filled(p, z, f"torch.ones({z}.shape[-2:], dtype=torch.bool).triu(1)", "-math.inf")
             case "bias":
                 z = p.let(f"{z} + {p.floats(p[z].dtype, length, length, sizes=(1,))}")
+    p.is_in_scores = False
     weights = p.let(f"{z}.softmax(-1)", f"F.softmax({z}, -1, dtype=torch.float32)", f"{z}.float().softmax(-1)")
     return p.let(f"{weights}.to({v}.dtype) @ {v}")
 

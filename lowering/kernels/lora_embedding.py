@@ -78,9 +78,10 @@ def lora_embedding_kernel(
     a = tl.load(lora_a + row * a_row_stride + ranks[None, :] * a_rank_stride, found & (ranks[None, :] < RANK), 0.0)
 
     for step in tl.range(STEPS, num_stages=1 if READS_AHEAD else 3):
-        column = first + step * BLOCK_WIDTH
+        # `debug` asserts that int32 arithmetic does not overflow, and AMD's pipeliner cannot take an assertion.
+        column = first + tl.cast(step, tl.int64) * BLOCK_WIDTH
         if READS_AHEAD:
-            base, following, is_needed = following, last, found & (step + 2 < STEPS)
+            base, following, is_needed = following, last, found & (step < STEPS - 2)
             last = _load_columns(table_row, column + 2 * BLOCK_WIDTH, weight_column_stride, is_needed, WIDTH)
         else:
             base = _load_columns(table_row, column, weight_column_stride, found, WIDTH)

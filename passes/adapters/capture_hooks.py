@@ -306,7 +306,8 @@ def _bind_method(original: Callable[..., Any], function: Any, tx: Any, ctx: Any,
     for key, member in members.items():
         _guard_code(member, attribute(owner_source, key))
     owner = function.build(tx, method.__self__, owner_source)
-    return torch._dynamo.variables.UserMethodVariable(method.__func__, owner, source=source), [ctx, *args]
+    unbound = function.build(tx, method.__func__, attribute(source, "__func__"))
+    return torch._dynamo.variables.functions.FunctoolsPartialVariable(unbound, [owner], {}), [ctx, *args]
 
 
 def _members(owner: Any) -> dict[str, Any]:

@@ -128,8 +128,8 @@ def test_with_no_repair_the_graphs_are_dynamos_own(function, dtype, action, repo
     got, want = (gradient(compiled(program(function), x, fullgraph=False), ROW.to(dtype)) for x in (spy, record))
     assert ours == stock and torch.equal(got, want)
     assert [(finding.rule, finding.fixed) for finding in spy.findings] == [(rule, False) for rule in reported]
-    assert spy.not_analysed and all("class methods of" in gap.reason for gap in spy.not_analysed)
-    assert all(reason in gap.reason for gap in spy.not_analysed)
+    gaps = [gap for gap in spy.not_analysed if "unmodeled" not in gap.reason]  # `set_materialize_grads`, in torch 2.16.
+    assert gaps and all("class methods of" in gap.reason and reason in gap.reason for gap in gaps)
 
 
 def test_another_backend_still_breaks_the_graph():

@@ -7,6 +7,7 @@ from fixed_inductor.testing.running import evaluate, in_float64
 from fixed_inductor.testing.spy import Spy
 
 BF16, FP16 = torch.bfloat16, torch.float16
+imports_monai = pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs torch.jit.interface")
 
 
 def error(got, want):
@@ -50,12 +51,14 @@ def test_pytorch_msssim(check):
     check("cancelled-squares", loss, *bright_images(), tolerance=1e-2)
 
 
+@imports_monai
 def test_monai_contrastive_loss(check):
     loss = pytest.importorskip("monai.losses").ContrastiveLoss(temperature=0.01)
     views = torch.randn(16) + 0.2 * torch.randn(2, 4, 16)
     check("log-of-exp", loss, *views.unbind(), tolerance=1e-4)
 
 
+@imports_monai
 def test_monai_dice_loss(check):
     """The loss is scaled, as in any training in fp16."""
     loss = pytest.importorskip("monai.losses").DiceLoss(sigmoid=True)

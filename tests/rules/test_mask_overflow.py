@@ -130,7 +130,8 @@ def assert_spelling_repaired(masking, softmax, *inputs, **settings):
     def defective(z, a, b):
         return SOFTMAXES[softmax](MASKINGS[masking](z, a, b))
 
-    assert_repaired(RULE, defective, *inputs, exact=exact, rtol=0.03, atol=1e-3, codegen=False, **settings)
+    codegen = masking == "assigned"  # In torch 2.16 it raises in eager mode, and is silent only when compiled.
+    assert_repaired(RULE, defective, *inputs, exact=exact, rtol=0.03, atol=1e-3, codegen=codegen, **settings)
 
 
 @pytest.mark.parametrize("name", MASKINGS)

@@ -128,14 +128,10 @@ class Contract:
             if len(got) != len(want) or any(x not in either for x, *either in zip(got, want, meant, strict=True)):
                 return f"the {aspect} of the results are {got}, and stock's are {want}"
         if math.isinf(call.loss_scale):
-            is_hidden = _is_finite(ours) and not _is_finite(stock) and self._overflows_by_the_scale(call)
+            exact = (self._exact(Call("", call.inputs, scale)) for scale in (1.0, math.inf))
+            is_hidden = _is_finite(ours) and not _is_finite(stock) and [*map(_is_finite, exact)] == [True, False]
             return "the gradients are finite, so a loss scaler would take the step" if is_hidden else None
         return self._loss_of_accuracy(call, ours, stock, trials)
-
-    def _overflows_by_the_scale(self, call: Call) -> bool:
-        """Gradients that are all 0, as behind an empty mask, are right under any scale."""
-        plain = self._exact(Call("", call.inputs))
-        return _is_finite(plain) and any(x.any() for x in plain.gradients) and not _is_finite(self._exact(call))
 
     def _exact(self, call: Call) -> Outcome:
         with GradientThroughNan():
@@ -169,7 +165,7 @@ class Contract:
             return  # Some defects raise in eager mode, and are silent only when compiled.
         for seed in count():
             moved = run_in_float64(self.program, call, RandomRounding(seed)).values(self.decode)
-            yield {name: _distance(x, centre[name]) for name, x in moved.items()}
+            yield {name: (x.double() - centre[name].double()).abs().nan_to_num(0, 0) for name, x in moved.items()}
 
 
 class _Doubt:
@@ -211,11 +207,6 @@ def _attempt(program: Program, call: Call, arguments: Sequence[Any] | None = Non
         return run(program, call, arguments)
     except _REFUSALS as error:
         return error
-
-
-def _distance(moved: Tensor, centre: Tensor) -> Tensor:
-    """Infinite only where rounding alone takes a finite value past the range of float64."""
-    return (moved.double() - centre.double()).abs().nan_to_num(0, math.inf).where(centre.double().isfinite(), 0)
 
 
 def _is_finite(outcome: Outcome) -> bool:

@@ -128,7 +128,8 @@ def test_with_no_repair_the_graphs_are_dynamos_own(function, dtype, action, repo
     got, want = (gradient(compiled(program(function), x, fullgraph=False), ROW.to(dtype)) for x in (spy, record))
     assert ours == stock and torch.equal(got, want)
     assert [(finding.rule, finding.fixed) for finding in spy.findings] == [(rule, False) for rule in reported]
-    gaps = [gap for gap in spy.not_analysed if "unmodeled" not in gap.reason]  # `set_materialize_grads`, in torch 2.16.
+    # In torch 2.16, `set_materialize_grads` is a graph break of its own.
+    gaps = [gap for gap in spy.not_analysed if not (function is Sparing and "unmodeled" in gap.reason)]
     assert gaps and all("class methods of" in gap.reason and reason in gap.reason for gap in gaps)
 
 

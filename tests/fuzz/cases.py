@@ -1,6 +1,5 @@
 """A random defective program, with the way that it is compiled and called."""
 
-import contextlib
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,10 +31,9 @@ class Case:
         except AssertionError:
             # A defect that is left, such as a wrap, garbles what other repairs hand it. Stock may be right by chance.
             evaluate(define(program.source), program.inputs, spy := Spy(codegen=False))
-            for meant in program.partly_mended_by(_repairing(spy)):
-                with contextlib.suppress(AssertionError):
-                    return self._check(meant, settings)
-            raise
+            if (meant := program.mended_by(_repairing(spy))) == program.meant:
+                raise
+        return self._check(meant, settings)
 
     def _check(self, meant, settings):
         source, inputs = self.program.source, self.program.inputs
@@ -68,8 +66,8 @@ def cases(draw, rule):
     """The rule's defect, alone or before or after another rule's."""
     draft = Draft(draw)
     other = draft.pick(*[None] * 3 * len(GENERATORS), *GENERATORS)
-    for number, name in enumerate(filter(None, draft.pick((rule, other), (other, rule)))):
-        draft.defect = number, name
+    for name in filter(None, draft.pick((rule, other), (other, rule))):
+        draft.rule = name
         try:
             result = draft.pick(*GENERATORS[name])(draft)
         except RuntimeError:  # The surroundings have given a value a dtype that the next statement does not take.

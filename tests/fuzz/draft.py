@@ -45,8 +45,7 @@ VIEWS = [
     "{x}.to({x}.dtype)",
     "{x}.detach()",
 ]
-FILL = "{x}.masked_fill({mask}, -math.inf)"
-MASKS = ["{x} * {mask}", "torch.where({mask}, {x}, 0)", FILL]
+MASKS = ["{x} * {mask}", "torch.where({mask}, {x}, 0)", "{x}.masked_fill({mask}, -math.inf)"]
 WRITES = [
     "{x}[0] = 0",
     "{x}[..., -1] = 1",
@@ -67,17 +66,13 @@ class Program:
     #: The source as it was meant, where a repair changes the meaning on purpose.
     meant: str
     inputs: tuple
-    #: For each statement that was meant otherwise, the number and the rule of its defect.
+    #: For each statement that was meant otherwise, the rule whose defect it is.
     owners: dict
 
-    def partly_mended_by(self, rules):
-        """The source as it was meant, but with one defect or both left in. Those of other rules always are."""
-        pairs = list(zip(self.source.split("\n"), self.meant.split("\n"), strict=True))
-        own = sorted({defect for defect in self.owners.values() if defect[1] in rules})
-        for mended in [[defect] for defect in own] or [[]]:
-            source = "\n".join(meant if self.owners.get(line.strip()) in mended else line for line, meant in pairs)
-            if source != self.meant:
-                yield source
+    def mended_by(self, rules):
+        """The source as it was meant, but with the defects of all other rules left in."""
+        pairs = zip(self.source.split("\n"), self.meant.split("\n"), strict=True)
+        return "\n".join(meant if self.owners.get(line.strip()) in rules else line for line, meant in pairs)
 
     def __repr__(self):
         inputs = (f"# x{i}: {x.dtype} {[*x.shape]}{' with grad' * x.requires_grad}" for i, x in enumerate(self.inputs))
@@ -100,10 +95,8 @@ class Draft:
         self._scope, self._inputs, self._lines, self._results, self._pending = dict(GLOBALS), [], [], [], []
         #: The result of an earlier defect, which the next one takes for its data.
         self.upstream = None
-        #: The number and the rule of the defect that is being written.
-        self.defect, self._owners = None, {}
-        #: Whether the values are scores of attention, whose fills may be fused.
-        self.is_in_scores = False
+        #: The rule whose defect is being written.
+        self.rule, self._owners = None, {}
 
     def pick(self, *options):
         """Shrinks to the first."""
@@ -150,7 +143,7 @@ class Draft:
             exec(meant or statement, self._scope)
         self._lines.append((statement, meant or statement))
         if meant not in (None, statement):
-            self._owners[statement] = self.defect
+            self._owners[statement] = self.rule
 
     def returns(self, *names):
         self._results += names
@@ -164,9 +157,7 @@ class Draft:
             case "view":
                 return self._surround(self.plain(self.pick(*VIEWS).format(x=x)), is_private)
             case "mask" if self[x].dtype in (FP16, BF16, FP32):
-                masked, mask = self.pick(*MASKS), self.mask(*self[x].shape)
-                meant = f"hidden({x}, {mask}, -math.inf)" if masked == FILL and self.is_in_scores else None
-                return self.plain(masked.format(x=x, mask=mask), meant=meant)
+                return self.plain(self.pick(*MASKS).format(x=x, mask=self.mask(*self[x].shape)))
             case "write":
                 self._write(x := self.plain(f"{x}.clone()", x))
             case "later write":

@@ -64,8 +64,7 @@ def entropy(p):
     x = p.floats(any_float(p))
     y = p.let(f"{x}.softmax(-1)", f"{x}.sigmoid()", f"{x}.abs()")
     log = p.let(f"{y}.log()", f"{y}.log2()", f"({y} / 0.3).log()", f"{x}.log_softmax(-1)")
-    # A divergence from itself is nothing but rounding noise: see docs/limits.md.
-    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)", f"F.kl_div({log}.flip(-1), {y}, reduction='none')")
+    return p.let(f"{y} * {log}", f"-({log} * {y}).sum(-1)", f"F.kl_div({log}, {y}, reduction='none')")
 
 
 @generates("premature-downcast")
@@ -158,7 +157,6 @@ def attention(p):
     if groups > 1:
         repeat = p.pick("{}.repeat_interleave(2, 1)", "{}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)")
         k, v = (p.plain(repeat.format(x)) for x in (k, v))
-    p.is_in_scores = True
     z = p.let(
         f"{q} @ {k}.mT",
         f"torch.matmul({q}, {k}.transpose(2, 3))",
@@ -179,7 +177,6 @@ def attention(p):
                 z = filled(p, z, f"torch.ones({z}.shape[-2:], dtype=torch.bool).triu(1)", "-math.inf")
             case "bias":
                 z = p.let(f"{z} + {p.floats(p[z].dtype, length, length, sizes=(1,))}")
-    p.is_in_scores = False
     weights = p.let(f"{z}.softmax(-1)", f"F.softmax({z}, -1, dtype=torch.float32)", f"{z}.float().softmax(-1)")
     return p.let(f"{weights}.to({v}.dtype) @ {v}")
 

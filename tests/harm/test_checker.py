@@ -81,7 +81,3 @@ def test_a_hidden_overflow_is_found():
 
     with pytest.raises(AssertionError, match="a loss scaler would take the step"):
         Contract(lambda x: x * 2, hiding, [lambda x: x * 2]).check([[leaf(4, 8)]], dynamic=False)
-
-
-def test_an_overflow_that_meets_only_masked_terms_may_be_dropped():
-    keeps(lambda x, live: (x.exp() * live).sum(-1).log1p(), leaf(4, 8), torch.zeros(4, 8).bool(), repaired=[LOG])

@@ -33,6 +33,10 @@ def is_gated(step: Value) -> bool:
     return any(user.op is ops.CLOSE_GATE for user in step.users)
 
 
+def is_logarithm(value: Value) -> bool:
+    return value.has(Trait.LOGARITHM) or value.op is ops.LOG1P
+
+
 def is_root(value: Value) -> bool:
     return value.op is ops.SQRT or (value.op is ops.POW and 0 < _fraction(value) < 1)
 
@@ -48,7 +52,7 @@ def hazard(value: Value) -> Failure:
     """What `value` gives where it is singular, unless its operand is known to be safe."""
     if value.op in EXPONENTIALS:
         failure = Failure.PLUS_INFINITY
-    elif value.has(Trait.LOGARITHM) or value.op is ops.LOG1P:
+    elif is_logarithm(value):
         failure = Failure.MINUS_INFINITY
     elif is_root(value):
         failure = Failure.NAN

@@ -29,7 +29,14 @@ from fixed_inductor.patterns import (
     stored,
     substitute,
 )
-from fixed_inductor.patterns.rules.masked_infinity.hazards import EXPONENTIALS, exposure, hazard, is_gated, is_root
+from fixed_inductor.patterns.rules.masked_infinity.hazards import (
+    EXPONENTIALS,
+    exposure,
+    hazard,
+    is_gated,
+    is_logarithm,
+    is_root,
+)
 from fixed_inductor.patterns.rules.masked_infinity.kernel_form import PATTERN, judge_exponential
 from fixed_inductor.patterns.rules.masked_infinity.masks import are_related, masks_of
 
@@ -152,8 +159,7 @@ def _is_normalised(discard: Value, x: Value) -> bool:
         return False
     for reader, steps in paths.readers(discard, _totals):
         is_divisor = reader.op is ops.DIV and reader.operands[1] is steps[-1]
-        is_logarithm = reader.has(Trait.LOGARITHM) or reader.op is ops.LOG1P
-        if (is_divisor or is_logarithm) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
+        if (is_divisor or is_logarithm(reader)) and any(step.op in (ops.SUM, ops.CUMSUM) for step in steps):
             return True
         if reader.op is ops.DIV and not is_divisor and _is_total_of(reader.operands[1], exponential):
             return True

@@ -117,12 +117,17 @@ def repeat(value: Value, operands: Mapping[int, Value], at: Value | None = None,
 
 
 def replay(steps: Sequence[Value], start: Value, at: Value | None = None) -> Value:
-    """Applies to `start` the moves and changes of device among `steps`, each in its place or before `at`."""
+    """Applies to `start` the moves and changes of device among `steps`, each in its place or before `at`.
+
+    A step that stops the gradient, as any does under `no_grad`, still stops it.
+    """
     for step in steps:
         if step.op is ops.CAST:
             start = cast(at or step, start, start.dtype, step.device)
         elif step.has(Trait.MOVES):
             start = repeat(step, {0: start}, at)
+        if start.requires_grad and step.operand.requires_grad and not step.requires_grad:
+            start = insert(at or step, torch.detach, start)
     return start
 
 

@@ -319,3 +319,13 @@ def test_a_clamp_stops_the_gradient_of_a_spoiled_softmax():
     keeps(program, *inputs, repaired=["unshifted-softmax"])
     _, gradient = evaluate(program, inputs, Spy(codegen=False))
     assert not gradient[:, 2].any()
+
+
+def test_a_cast_under_no_grad_still_stops_the_gradient_of_a_logarithm():
+    def program(x):
+        p = x.sigmoid()
+        with torch.no_grad():
+            target = p.double()
+        return target.log() * x
+
+    keeps(program, leaf(4, 8), repaired=[LOG], codegen=True)

@@ -9,6 +9,8 @@ from harness import cases
 from torch.utils.checkpoint import checkpoint
 
 from fixed_inductor.testing import assert_left_alone, assert_repaired, snapshot
+from fixed_inductor.testing.running import compiled, forward_and_backward
+from fixed_inductor.testing.spy import Spy
 
 RULE = "log-of-exp"
 LOGITS = torch.tensor([[-120.0, -3, 0, 2, 130], [1, 2, 3, 4, -200]], requires_grad=True)
@@ -270,3 +272,20 @@ return %1
 %0: f32[2, 5] = log_sigmoid(x)
 return %0""",
     )
+
+
+EMPTY_SUMS = {
+    "a sum": lambda x, keep: (x.exp() * keep).sum(-1).log1p(),
+    "a running sum": lambda x, keep: (x.exp() * keep).cumsum(-1).log1p(),
+    "two sums": lambda x, keep: ((x.exp() * keep).sum(-1) + (x.neg().exp() * keep).sum(-1)).log1p(),
+}
+
+
+@cases(EMPTY_SUMS, "program")
+def test_a_sum_of_masked_terms_shows_a_gradient_that_has_overflowed(program):
+    x = torch.tensor([[150.0, -150, 1]], requires_grad=True)
+    ours = compiled(program, spy := Spy())
+    for scale, want in (1, 0), (torch.inf, torch.nan), (torch.nan, torch.nan):
+        _, (gradient,) = forward_and_backward(ours, (x, torch.zeros(1, 3, dtype=torch.bool)), scale)
+        torch.testing.assert_close(gradient, torch.full_like(x, want), rtol=0, atol=0, equal_nan=True)
+    assert {(finding.rule, finding.fixed) for finding in spy.findings} == {("log-of-exp", True)}

@@ -15,7 +15,9 @@ from fixed_inductor.patterns import (
     insert,
     ops,
     paths,
+    repeat,
     set_operand,
+    substitute,
 )
 from fixed_inductor.patterns.rules.log_of_exp.entropy import guarded, is_positive, is_tracked_logarithm
 
@@ -38,6 +40,13 @@ def judge_divergence(divergence: Value) -> Verdict:
     return Defect(
         divergence, problem, Repair("those terms are 0", lambda: _drop_empty_terms(divergence, is_logarithmic))
     )
+
+
+def from_logarithms(divergence: Value, log_prediction: Value, log_target: Value) -> None:
+    """Takes both logarithms by one route, so that equal distributions still cancel exactly."""
+    stable = repeat(divergence, {0: log_prediction, 1: log_target}, log_target=True)
+    _drop_empty_terms(stable, is_logarithmic=True)
+    substitute(divergence, stable)
 
 
 def _is_guarded(target: Value, is_logarithmic: bool) -> bool:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fixed_inductor.lowering.gradients import with_gradient
 from fixed_inductor.patterns import (
     Match,
     Op,
@@ -72,15 +73,16 @@ def argument_of(log: Value) -> Term | None:
     if match := (_NEGATED_EXP if log.op is ops.LOG1P else _REST).match(log.operands[-1]):
         return _complement(match, Form.REST) if match["x"].is_float else None
     if log.op is not ops.LOG1P:
-        return _term(log.operands[-1])
+        return term_of(log.operands[-1])
     if match := _NEGATED.match(log.operand):
         return _complement(match, Form.COMPLEMENT)
-    part = _term(log.operand)
+    part = term_of(log.operand)
     return part and Term(log, ops.ADD, (Term(log.read(1), Form.CONSTANT), part))
 
 
 @stored
-def _term(value: Value) -> Term | None:
+def term_of(value: Value) -> Term | None:
+    """The value as a term, if it is made of exponentials alone."""
     number = facts.literal(value)
     if value.is_number:
         if number is not None:
@@ -100,7 +102,7 @@ def _term(value: Value) -> Term | None:
         return None
     parts = []
     for operand in value.data[:1] if paths.rearranges(value) else value.data:
-        if (part := _term(operand)) is None or _is_epsilon(part, value):
+        if (part := term_of(operand)) is None or _is_epsilon(part, value):
             return None
         parts.append(part)
     return Term(value, value.op, tuple(parts))
@@ -186,9 +188,8 @@ def _log_sum(total: Value, x: Tensor) -> Tensor:
     top = x.detach().amax(dims, keepdim=True)
     shift = top.masked_fill(top.isinf(), 0)
     is_empty = top == -math.inf
-    result = ((x - shift).exp().sum(dims, keepdim=True).masked_fill(is_empty, 1).log() + shift).masked_fill(
-        is_empty, -math.inf
-    )
+    # Unlike a fill, a sum hands on a gradient that has overflowed, so a loss scaler sees it.
+    result = ((x - shift).exp().sum(dims, keepdim=True) + is_empty).log() + shift.masked_fill(is_empty, -math.inf)
     return result if total.option("keepdim", False) else result.squeeze(dims)
 
 
@@ -203,13 +204,23 @@ def _log_add(total: Value, a: Tensor | float, b: Tensor | float) -> Tensor:
         constant = b if x is a else a
         return constant - F.logsigmoid(constant - x) if constant else -F.logsigmoid(-x)
     is_empty = (a == -math.inf) & (b == -math.inf)
-    return torch.logaddexp(torch.where(is_empty, 0.0, a), b).masked_fill(is_empty, -math.inf)
+    result = torch.logaddexp(torch.where(is_empty, 0.0, a), b).masked_fill(is_empty, -math.inf)
+    return _showing_overflow(result, a + b)
 
 
 def _log_running_sum(total: Value, x: Tensor) -> Tensor:
     lowest = torch.finfo(x.dtype).min
     result = x.masked_fill(x == -math.inf, lowest).logcumsumexp(total.option("dim"))
-    return result.masked_fill(result == lowest, -math.inf)
+    return _showing_overflow(result.masked_fill(result == lowest, -math.inf), x)
+
+
+def _showing_overflow(result: Tensor, terms: Tensor) -> Tensor:
+    """Gives the terms a NaN where the result's gradient is not finite, as the source does. A loss scaler needs that.
+
+    A fill stops such a gradient, and the backward of `logcumsumexp` reads a NaN as 0.
+    """
+    copy = terms.clone()  # Its gradient is `g - g`. Inductor would fold `0 * g`.
+    return with_gradient(result, result + (copy - copy))
 
 
 def _log_rest(exponential: Value, x: Tensor) -> Tensor:

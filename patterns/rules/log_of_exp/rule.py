@@ -19,10 +19,18 @@ from fixed_inductor.patterns import (
     ops,
     paths,
     replace,
+    replay,
 )
-from fixed_inductor.patterns.rules.log_of_exp.divergence import judge_divergence
+from fixed_inductor.patterns.rules.log_of_exp.divergence import from_logarithms, judge_divergence
 from fixed_inductor.patterns.rules.log_of_exp.entropy import judge_entropy, may_be_logarithm, pairs_elements
-from fixed_inductor.patterns.rules.log_of_exp.log_domain import EXPONENTIALS, Form, Term, argument_of, logarithm
+from fixed_inductor.patterns.rules.log_of_exp.log_domain import (
+    EXPONENTIALS,
+    Form,
+    Term,
+    argument_of,
+    logarithm,
+    term_of,
+)
 
 #: What the natural logarithm is divided by.
 _BASES = {ops.LOG: 1.0, ops.LOG1P: 1.0, ops.XLOGY: 1.0, ops.LOG2: math.log(2), ops.LOG10: math.log(10)}
@@ -84,10 +92,21 @@ class LogOfExp(Rule):
 
 def _stabilise(log: Value, argument: Term) -> None:
     stable = logarithm(argument, log)
+    for reader, steps in list(paths.readers(log, paths.rearranges)) if log.op in (ops.LOG, ops.LOG1P) else ():
+        if target := _target_of(reader, steps[-1]):
+            from_logarithms(reader, replay(steps, stable), logarithm(target, log))
     if log.op is ops.XLOGY:
         replace(log, lambda x, y: x * torch.where((x == 0) & y.isinf(), 0.0, y), log.operand, stable)
     else:
         replace(log, lambda y: y if _BASES[log.op] == 1 else y / _BASES[log.op], stable)
+
+
+def _target_of(divergence: Value, prediction: Value) -> Term | None:
+    """The target that a `kl_div` compares `prediction` with, if the logarithm that it takes has a stable form too."""
+    if divergence.op is not ops.KL_DIV or divergence.option("log_target") or divergence.obstacle:
+        return None
+    target = term_of(divergence.operands[1]) if divergence.operand is prediction else None
+    return target if target and any(map(_has_stable_form, target.in_order())) else None
 
 
 def _failure(log: Value) -> Failure:

@@ -34,6 +34,20 @@ def textbook(width: int, trains: bool = False, is_masked: bool = False) -> Compa
     return Comparison(work, ours, {SHIPPED: peer}, with_memory=True)
 
 
+def filled(trains: bool) -> Comparison:
+    """A boolean mask in a tensor, as small GPTs keep it. Stock Inductor does not fuse this."""
+
+    def program(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
+        return (q @ k.mT / math.sqrt(q.size(-1))).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    heads = [torch.randn(4, 16, 2048, 64, device=DEVICE).half().requires_grad_(trains) for _ in range(3)]
+    keep = torch.ones(2048, 2048, dtype=torch.bool, device=DEVICE).tril()
+    works = [repaired(RULE, program, *heads, keep), stock(program, *heads, keep)]
+    ours, peer = (training(work, heads) if trains else work for work in works)
+    work = f"attention under masked_fill, heads of 64{', forward and backward' * trains}"
+    return Comparison(work, ours, {SHIPPED: peer}, with_memory=True)
+
+
 def model(name: str, trains: bool = False) -> Comparison:
     from transformers import AutoConfig, AutoModel  # Few jobs need it, and it is slow to import.
 
@@ -58,6 +72,7 @@ JOBS = [
     *(partial(model, name) for name in MODELS),
     *(partial(textbook, width, trains) for width in (64, 128) for trains in (False, True)),
     partial(textbook, 64, is_masked=True),
+    *(partial(filled, trains) for trains in (False, True)),
 ]
 
 if __name__ == "__main__":

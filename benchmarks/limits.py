@@ -20,6 +20,7 @@ class Limit(NamedTuple):
 
 LIMITS = [
     Limit("textbook .*", SHIPPED, 1.03),
+    Limit("attention under .*", SHIPPED, 1.05),
     Limit("Llama, .*inference", SHIPPED, 1 / 1.4),
     Limit("Llama, .*inference, peak memory", SHIPPED, 0.4),
     Limit("Llama, .*backward", SHIPPED, 1 / 1.05),

@@ -5,6 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+from fixed_inductor.testing.running import evaluate
+from fixed_inductor.testing.spy import Spy
 from harm.support import F16, OVERFLOW, data, flags, fuses, fuses_these, keeps, leaf, qkv
 
 
@@ -215,3 +217,16 @@ def test_padded_queries_hold_garbage_under_a_finite_fill():
     q, k, v = (x.detach() for x in qkv())
     q[1, :, 3:], k[1, :, 3:] = math.nan, math.inf
     fuses_these(program, q, k, v, torch.arange(5) < torch.tensor([[5], [3]]))
+
+
+def test_a_query_that_autocast_overflows_spoils_no_other_row():
+    def program(q, k, v, temperature):
+        with torch.autocast("cpu", F16):
+            return (q @ k.mT / temperature).softmax(-1) @ v
+
+    q, k, v = data(3, 2, 2, 5, 8)
+    want = program(q, k, v, temperature := torch.tensor(3.0))
+    q[0, 0, 0, 0] = 1e30
+    (got,) = evaluate(program, (q, k, v, temperature), spy := Spy(codegen=False))
+    torch.testing.assert_close(got[:, :, 1:], want[:, :, 1:], rtol=2**-7, atol=2**-7)
+    assert [finding.fixed for finding in spy.findings] == [True]

@@ -183,6 +183,28 @@ def test_a_hidden_key_may_hold_anything():
     assert evaluate(FUSED["filled"], (q, k, v, keep, t), Spy(codegen=False))[0].isfinite().all()
 
 
+HIDING_THE_FUTURE = {
+    "a given mask": lambda q, k, v, hidden: (q @ k.mT / 8).masked_fill(hidden, -math.inf).softmax(-1) @ v,
+    "a finite fill": lambda q, k, v, hidden: torch.where(hidden, LOWEST, q @ k.mT / 8).softmax(-1) @ v,
+    "a triangle": lambda q, k, v, hidden: (q @ k.mT / 8).masked_fill(later(q), -math.inf).softmax(-1) @ v,
+}
+
+
+@DEVICES
+@cases(HIDING_THE_FUTURE, "program")
+def test_a_broken_key_reaches_only_the_queries_that_see_it(device, program):
+    """Where an infinite key scores -inf, it gets no weight, and even those rows are finite."""
+    q, k, v = torch.randn(3, BATCH, HEADS, LENGTH, WIDTH, device=device).half()
+    q[..., 7] = q[..., 7].sign() + q[..., 7]
+    k[0, 0, 5, 7], k[0, 1, 5, 7], k[1, 2, 9, 7], k[1, 2, 3, 7] = math.nan, math.inf, math.nan, -math.inf
+    arguments = q.requires_grad_(), k, v, later(q)
+    result, gradient = evaluate(program, arguments, spy := Spy())
+    want, _ = evaluate(program, in_float64(arguments))
+    assert "attention(" in spy.after[0]
+    torch.testing.assert_close(result[want.isfinite()].double(), want[want.isfinite()], rtol=2**-7, atol=2**-8)
+    assert result[0, 0, 5:].isnan().all() and gradient[0, 0, 5:].isnan().all() and not gradient[0, 1].isfinite().all()
+
+
 @pytest.mark.gpu
 def test_dropout_keeps_its_rate():
     q, k = torch.zeros(2, 4, 8, 64, 64, dtype=torch.float16, device="cuda")

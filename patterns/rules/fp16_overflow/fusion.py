@@ -68,7 +68,7 @@ def _attend(attention: Attention, may_absorb: bool, q: Tensor, k: Tensor, v: Ten
     v = operand(v, attention.value_letters, [*batch, key, attention.feature_letter], last)
     parts = list(map(part, others[3:]))
     if count:
-        q, k = within_range(q.float() * scores.rest_of_the_scale(*parts[:count]), k)
+        q, k = within_range(q, q.float() * scores.rest_of_the_scale(*parts[:count]), k)
     result = _masked(attention, may_absorb, q.to(dtype), k.to(dtype), v.to(dtype), parts[count:])
     result = result.reshape(*last, *result.shape[-2:])
     return arranged(result, [*batch, query, attention.feature_letter], attention.output.result)
@@ -83,18 +83,11 @@ def _as_heads(x: Tensor, batch: list[int]) -> Tensor:
 
 
 def _masked(attention: Attention, may_absorb: bool, q: Tensor, k: Tensor, v: Tensor, tensors: list[Tensor]) -> Tensor:
-    def call(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None:
-            bias = _dense(bias.to(q.dtype).expand(-1, -1, -1, k.size(-2)))
-        options = {"dropout_p": attention.dropout, "is_causal": attention.is_causal, "scale": attention.scores.scale}
-        heads = F.scaled_dot_product_attention(_dense(q), _dense(k), _dense(v), bias, **options)  # type: ignore[arg-type]
-        return pin_layout(heads) if heads.is_cuda and attention.output.value.requires_grad else heads
-
     masks = list(zip(attention.scores.masks, tensors, strict=False))
     if not masks:
-        return call(q, k, None)
+        return _call(attention, q, k, v, None)
     if len(masks) == 1 and isinstance(masks[0][0], Bias) and (masks[0][0].number, tensors[0].dtype) == (1, q.dtype):
-        return call(q, k, tensors[0])
+        return _call(attention, q, k, v, tensors[0])
 
     bias, fills = q.new_zeros((), dtype=torch.float32), []
     for mask, x in masks:
@@ -103,24 +96,51 @@ def _masked(attention: Attention, may_absorb: bool, q: Tensor, k: Tensor, v: Ten
             bias = torch.where(fills[-1], mask.number, bias)
         else:
             bias = bias + x.float() * mask.number
-    if fills:
-        # A fill replaces a score, where a bias would keep it, and a NaN with it.
-        is_hidden = reduce(torch.logical_or, fills)
-        k = torch.where(is_hidden.all(-2).unsqueeze(-1), 0, k)
-        if any(isinstance(mask, Fill) and math.isfinite(mask.number) for mask, _ in masks):
-            is_blind = is_hidden.all(-1, keepdim=True)
-            q, bias = torch.where(is_blind, 0, q), torch.where(is_hidden & ~is_blind, -math.inf, bias)
+    if not fills:
+        return _biased(attention, may_absorb, q, k, v, bias)
 
+    # A fill replaces a score, where a bias would keep it, and a NaN with it.
+    is_hidden = reduce(torch.logical_or, fills)
+    k = torch.where(is_hidden.all(-2).unsqueeze(-1), 0, k)
+    if any(isinstance(mask, Fill) and math.isfinite(mask.number) for mask, _ in masks):
+        is_blind = is_hidden.all(-1, keepdim=True)
+        q, bias = torch.where(is_blind, 0, q), torch.where(is_hidden & ~is_blind, -math.inf, bias)
+    if is_hidden.size(-2) == 1:
+        return _biased(attention, may_absorb, q, k, v, bias)
+    # Some queries see a key that others do not. So the call takes finite keys, and the rows that see a NaN get it after
+    # the call. So do their queries' gradients, for a loss scaler.
+    nan = torch.where(_has_nan_weights(q.detach(), k.detach(), ~is_hidden), math.nan, 0.0).to(q.dtype)
+    q, k = with_gradient(q, q * (1 + nan)), with_gradient(k.nan_to_num(), k)
+    return _biased(attention, may_absorb, q, k, v, bias) + nan
+
+
+def _has_nan_weights(q: Tensor, k: Tensor, is_visible: Tensor) -> Tensor:
+    """The rows that see a NaN key, or an infinite one, unless all those of the head score -inf and so get no weight."""
+    flags = torch.stack([k.isnan().any(-1), k.isinf().any(-1)], -1)
+    sees_nan, sees_infinity = torch.einsum("bhij,bhjf->fbhi", is_visible.to(k.dtype), flags.to(k.dtype)) > 0
+    score = (q * torch.where(k.isinf(), k, 0).sum(-2, keepdim=True)).sum(-1)
+    return (sees_nan | (sees_infinity & (score != -math.inf))).unsqueeze(-1)
+
+
+def _biased(attention: Attention, may_absorb: bool, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     # The kernels take a bias in half precision, which is fine enough near the largest of its row.
     top = bias.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
     if not may_absorb:
-        return call(q, k, bias - top)
+        return _call(attention, q, k, v, bias - top)
     is_absorbed = top < -ABSORBING
-    result = call(with_gradient(torch.where(is_absorbed, 0, q), q), k, bias - top)
+    result = _call(attention, with_gradient(torch.where(is_absorbed, 0, q), q), k, v, bias - top)
     if not attention.scores.queries_and_keys[1].requires_grad:
         return result
     is_even = is_absorbed & (bias == top).all(-1, keepdim=True)
     return with_gradient(result, result + _slope(torch.where(is_even, q, 0), k, v, attention.scores.scale))
+
+
+def _call(attention: Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None:
+        bias = _dense(bias.to(q.dtype).expand(-1, -1, -1, k.size(-2)))
+    options = {"dropout_p": attention.dropout, "is_causal": attention.is_causal, "scale": attention.scores.scale}
+    heads = F.scaled_dot_product_attention(_dense(q), _dense(k), _dense(v), bias, **options)  # type: ignore[arg-type]
+    return pin_layout(heads) if heads.is_cuda and attention.output.value.requires_grad else heads
 
 
 def _slope(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

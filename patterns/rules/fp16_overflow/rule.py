@@ -323,7 +323,8 @@ def _scale_queries(scores: Scores) -> None:
         return product.multiply(a, b, partial(scaled_bmm, scale=scale))
 
     def scaled(q: Tensor, k: Tensor, *factors: Tensor) -> Tensor:
-        result = multiply(*within_range(scores.scaled_queries(q.detach(), *factors), k.detach()), scores.scale / later)
+        operands = within_range(q, scores.scaled_queries(q.detach(), *factors), k.detach())
+        result = multiply(*operands, scores.scale / later)
         rest = scores.rest_of_the_scale(*(x.detach() if isinstance(x, Tensor) else x for x in factors))
         as_written = (multiply(q, k, 1.0) * (rest * (scores.scale / later))).to(result.dtype)
         return with_gradient(result, result + as_written) if last.requires_grad else result

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fixed_inductor.patterns import Trait, Value, facts, ops, paths
@@ -159,11 +160,15 @@ class Scores:
         )
 
 
-def within_range(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """If a scale has taken the queries beyond fp16's range, the keys take that much of it."""
-    largest = queries.detach().abs().nan_to_num(0, 0).amax()
+def within_range(queries: Tensor, scaled: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """If a scale has taken the queries beyond fp16's range, the keys take that much of it.
+
+    Under autocast, a query may be beyond it already. That must spoil its own row only, as in the source.
+    """
+    fits = queries.abs() <= torch.finfo(torch.float16).max
+    largest = torch.where(fits, scaled.detach().abs().nan_to_num(0, 0), 0).amax()
     excess = (largest / 2**15).clamp(min=1).log2().ceil().exp2()
-    return queries / excess, keys.float() * excess
+    return scaled / excess, keys.float() * excess
 
 
 def only_user(value: Value) -> Value | None:

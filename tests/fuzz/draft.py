@@ -43,6 +43,7 @@ VIEWS = [
     "{x}.expand({x}.shape)",
     "{x}.flip(-1)",
     "{x}.to({x}.dtype)",
+    "{x}.to({x}.dtype, copy=True)",
     "{x}.detach()",
 ]
 MASKS = ["{x} * {mask}", "torch.where({mask}, {x}, 0)", "{x}.masked_fill({mask}, -math.inf)"]
@@ -57,7 +58,9 @@ WRITES = [
     "{x}.copy_({x}.flip(0))",
     "{x}.detach().clamp_(min=0)",
 ]
+NO_GRAD = "with torch.no_grad(): "
 READERS = ["{x}", "{x}[0]", "{x} * 2", "{x}.float()", "{x}.float().sum()", "{x}.isfinite()"]
+READERS += ["({x}.float().abs() == {x}.abs().amax(-1, keepdim=True)).any(-1)"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,11 +134,11 @@ class Draft:
 
     def let(self, *spellings, meant=None, is_private=False):
         """A new value, in one of its spellings and in its surroundings. A private one gets no second reader."""
-        return self._surround(self.plain(*spellings, meant=meant), is_private)
+        return self._surround(self.plain(*spellings, meant=meant, scope=self.pick(*[""] * 24, NO_GRAD)), is_private)
 
-    def plain(self, *spellings, meant=None):
+    def plain(self, *spellings, meant=None, scope=""):
         name, written = f"v{len(self._lines)}", self.pick(*spellings)
-        self.do(f"{name} = {written}", f"{name} = {meant or written}")
+        self.do(f"{scope}{name} = {written}", f"{scope}{name} = {meant or written}")
         return name
 
     def do(self, statement, meant=None):
@@ -155,7 +158,8 @@ class Draft:
             return x
         match self.pick(*[None] * 14, "view", "view", "mask", "write", "write", "later write", "reader", "store"):
             case "view":
-                return self._surround(self.plain(self.pick(*VIEWS).format(x=x)), is_private)
+                view = self.plain(self.pick(*VIEWS).format(x=x), scope=self.pick("", "", NO_GRAD))
+                return self._surround(view, is_private)
             case "mask" if self[x].dtype in (FP16, BF16, FP32):
                 return self.plain(self.pick(*MASKS).format(x=x, mask=self.mask(*self[x].shape)))
             case "write":

@@ -265,6 +265,7 @@ CAST = _op(
     {
         "to type type_as cuda _to_copy convert_element_type": f"input:0 *target other non_blocking copy {_PLACEMENT}",
         "float double half bfloat16 long int short char byte bool cpu": "input:0 memory_format",
+        "fixed_inductor::firm_cast": "input:0 dtype",
         "tl.to tl.cast": "input:0 dtype fp_downcast_rounding bitcast",
         "tl.full": "shape value:0 dtype",
     },
@@ -484,6 +485,7 @@ SCATTER_ADD = _op("scatter_add", T.REDUCES, "input:0 dim index@2 src:1")
 SCATTER_REDUCE = _op("scatter_reduce", T.REDUCES, "input:0 dim index@2 src:1 reduce * include_self")
 #: An `index_put` that is told to accumulate.
 INDEX_PUT_ADD = _op("index_put_add", T.REDUCES, {"index_put.accumulate": "input:0 indices@2 values:1 accumulate"})
+SCATTERED_SUMS = (INDEX_ADD, SCATTER_ADD, SCATTER_REDUCE, INDEX_PUT_ADD)
 _BAG = "scale_grad_by_freq mode sparse per_sample_weights:3 include_last_offset padding_idx"
 EMBEDDING_BAG = _op(
     "embedding_bag",

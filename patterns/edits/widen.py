@@ -1,19 +1,20 @@
 """Keeps a region of the graph in fp32, for every rule whose repair is more precision or more range."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 
 import torch
 
+from fixed_inductor.lowering.gradients import firm_cast
 from fixed_inductor.patterns import ops
-from fixed_inductor.patterns.analysis.paths import is_view, readers
+from fixed_inductor.patterns.analysis.paths import is_view, origin, readers, trail
 from fixed_inductor.patterns.edits.replace import cast, editable, in_graph, insert, redirect, repeat, substitute
 from fixed_inductor.patterns.graph.calls import op_of
 from fixed_inductor.patterns.graph.writes import written
 from fixed_inductor.patterns.ops import Trait
-from fixed_inductor.patterns.value import HALF, CannotRepair, Value
+from fixed_inductor.patterns.value import HALF, CannotRepair, Value, reach
 
 _ROUNDS = "fixed_inductor_rounds"
+_RANKINGS = tuple(map(ops.named, ("kthvalue", "cummax", "cummin", "mode")))
 
 
 def widen(region: Iterable[Value]) -> None:
@@ -24,43 +25,38 @@ def widen(region: Iterable[Value]) -> None:
     would otherwise meet their own rounded copies.
     """
     values = {value for value in region if not value.is_number and value.op not in (ops.INPUT, ops.MUTATED)}
-    values |= set(_other_ways(values))
+    values |= _detours(values)
+    sources = [trail(operand, _shares_memory) for value in values for operand in value.operands]
+    values |= {view for base, *views in sources if _unrounded(base) for view in views}
     values |= {value.operand for value in values if value.spelling == "getitem"}
     values |= {part for value in values if isinstance(value.example, list | tuple) for part in value.users}
     widening = _Widening()
     for value in sorted(values):
         widening.add(value)
-    for value, twin in widening.twins.items():
-        if isinstance(value.example, torch.Tensor):
-            _round_for_outside_readers(value, twin)
+    for value in widening.twins:  # Outside readers keep their views, which so still share memory with their base.
+        if isinstance(value.example, torch.Tensor) and not _shares_memory(value):
+            _round_for_outside_readers(value, widening.twins)
 
 
-def _other_ways(region: set[Value]) -> Iterator[Value]:
-    """The moves by which elements come back into the region, and the steps that hold them against a selection.
-
-    `x == x.max()` needs the same numbers on both sides. Rounding both is not enough: Inductor skips one that it fuses.
-    """
-
-    def hands_on(step: Value) -> bool:
-        is_part = step.has(Trait.MOVES | Trait.PICKS) or step.op is ops.GETITEM
-        return is_part and step.dtype in (*HALF, None) and not (step in region or step.is_written or step.obstacle)
-
-    uses = [use for value in region if value.dtype in HALF for use in readers(value, hands_on)]
-    yield from (step for reader, steps in uses if reader in region for step in steps)
-    if not any(_selects(step) for _, steps in uses for step in steps):
-        return
-    ways = Counter(reader for reader, _ in uses)
-    for reader, steps in uses:
-        is_wide = any(x.dtype == torch.float32 and x.shape == reader.shape for x in (reader, *reader.operands))
-        is_elementwise = reader.op is ops.CAST or reader.has(Trait.ELEMENTWISE)
-        if (is_wide or ways[reader] > 1) and is_elementwise and not reader.obstacle:
-            yield from (*steps, reader)
+def _shares_memory(value: Value) -> bool:
+    """A view of a tensor. The `values` of a `topk` read as a view too, and have memory of their own."""
+    return is_view(value) and (value.operand.op is ops.VIEW or not isinstance(value.operand.example, list | tuple))
 
 
-def _selects(step: Value) -> bool:
-    if step.has(Trait.PICKS):
-        return step.has(Trait.REDUCES)
-    return step.has(Trait.MOVES) and step.dtype in HALF and step.op is not ops.WHERE and step.numel < step.operand.numel
+def _hands_on(step: Value) -> bool:
+    """Whether each element of the result is one of an operand, up to its sign, and so may be compared with that."""
+    is_part = step.has(Trait.MOVES | Trait.PICKS) or step.op in (ops.GETITEM, ops.ABS, ops.NEG, *_RANKINGS)
+    return is_part and step.dtype in (*HALF, None)
+
+
+def _detours(region: set[Value]) -> set[Value]:
+    """The steps by which elements leave the region and come back into it, as in `x / x.abs().max()`."""
+
+    def later(value: Value) -> Iterable[Value]:
+        return (x for x in value.users if _hands_on(x) and not (x in region or x.is_written or x.obstacle))
+
+    outside = set(reach([value for value in region if value.dtype in HALF], later)) - region
+    return set(reach([*region], lambda value: outside.intersection(value.operands))) - region
 
 
 def _unrounded(value: Value) -> Value | None:
@@ -119,13 +115,36 @@ def _earlier_upcast(operand: Value, reader: Value) -> Value | None:
     return None
 
 
-def _round_for_outside_readers(value: Value, twin: Value) -> None:
-    for reader in value.users:
-        if reader.op is ops.CAST and reader.dtype == twin.dtype != value.dtype:
-            substitute(reader, twin)
-    rounded = cast(value, twin, value.dtype)
+def _round_for_outside_readers(value: Value, twins: Mapping[Value, Value]) -> None:
+    """All of them get the same numbers: the fp32 ones if each would widen the value, or else the rounded ones."""
+    twin = twins[value]
+    uses = readers(value, lambda step: step in twins and _shares_memory(step))
+    outside = [(reader, twins[steps[-1]]) for reader, steps in uses if reader not in twins]
+    if any(reader.spelling == "as_strided" and is_view(reader.operand) for reader, _ in outside):
+        raise CannotRepair("as_strided reads the memory around a view in the region")
+    if all(reader.op is ops.CAST and reader.dtype == twin.dtype != value.dtype for reader, _ in outside):
+        for reader, wide in outside:
+            substitute(reader, wide)
+    if twin.dtype != value.dtype and _is_stored(value, [reader for reader, _ in outside]):
+        rounded = insert(value, lambda x: firm_cast(x, value.example.dtype), twin)
+    else:
+        rounded = cast(value, twin, value.dtype)
     if rounded is not twin:
         in_graph(rounded).node.meta[_ROUNDS] = True
+        in_graph(value).flow.take_storage(in_graph(rounded).node, in_graph(value).node)
     elif value.is_written or not twin.is_inserted:  # It had memory of its own.
         rounded = insert(value, torch.clone, twin)
     redirect(value, rounded)
+
+
+def _is_stored(value: Value, outside: list[Value]) -> bool:
+    """Whether stock Inductor writes the value to memory, so that its readers agree, or it is to be ranked.
+
+    Elsewhere stock may skip the rounding, and so be more exact than the source, or stay finite. We must too.
+    """
+    source = origin(value, lambda step: step.has(Trait.MOVES) and step.op is not ops.WHERE)
+    is_scanned_by_aten = source.op is ops.CUMSUM and source.example.is_cpu
+    if source.has(Trait.CONTRACTS) or source.op in ops.SCATTERED_SUMS or is_scanned_by_aten:
+        return True
+    later = reach(outside, lambda step: step.users if _hands_on(step) else ())
+    return any((step.has(Trait.PICKS) and step.has(Trait.REDUCES)) or step.op in _RANKINGS for step in later)

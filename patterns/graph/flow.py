@@ -179,11 +179,15 @@ class Flow(Program):
         if (writers := self.writers_of(old)) and self.writers_of(new) is not writers:
             if INSERTED not in new.meta:
                 raise CannotRepair("a tensor that is written in place would come to share memory with another")
-            # The views and writes that follow have examples in the old storage, so the new node takes that over.
-            self.dialect.annotate(new, self.dialect.example(old), like=new)
-            self.value(new).reread()
-            self._forget_aliases()
+            self.take_storage(new, old)
         self.redirect_reads(old, new, list(old.users if users is None else users))
+
+    def take_storage(self, new: Node, old: Node) -> None:
+        """For an inserted node that replaces `old`. The views and writes that follow have examples in that storage."""
+        self.dialect.annotate(new, self.dialect.example(old), like=new)
+        self.value(new).reread()
+        if self.writers_of(old):
+            self._forget_aliases()
 
     def redirect_reads(self, old: Node, new: Node, users: Collection[Node]) -> None:
         """The same for users that only read, where `new` holds what `old` does at that time."""

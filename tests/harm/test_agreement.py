@@ -33,6 +33,11 @@ WINNERS = {
     "one widened": lambda votes: votes.float() == votes.max(),
     "none widened": lambda votes: votes == votes.max(),
     "by a sort": lambda votes: votes.float() - votes.sort().values[-1].float() == 0,
+    "by magnitude": lambda votes: votes.abs() == votes.abs().max(),
+    "by rank": lambda votes: votes.float() == votes.kthvalue(4).values,
+    "beside a mask": lambda votes: votes == (votes + votes.new_tensor([0, 0, 0, -1e4])).max(),
+    "nearly": lambda votes: votes.isclose(votes.max()),
+    "between two bounds": lambda votes: (votes == torch.stack([votes.min(), votes.max()])[:, None]).any(-1).all(),
 }
 
 
@@ -44,6 +49,38 @@ def test_a_total_equals_its_own_maximum(winner, codegen):
 
     won, findings = run(elect, torch.rand(200).to(BF16), torch.arange(200) % 7 % 4, codegen=codegen)
     assert won.sum() >= 1 and findings == {("narrow-accumulator", True)}
+
+
+def test_a_drawdown_is_never_negative():
+    def drawdown(returns):
+        wealth = returns.cumsum(-1)
+        return wealth.cummax(-1).values.float() - wealth.float()
+
+    result, findings = run(drawdown, data(4, 64, dtype=BF16), codegen=True)
+    assert result.min() == 0 and findings == {("narrow-accumulator", True)}
+
+
+def test_no_total_exceeds_the_largest_magnitude():
+    def shares(x):
+        steps = x.cumsum(-1)
+        return (steps[:, 1:] - torch.cat([-steps.abs().amax(-1, keepdim=True)] * 63, -1)).amin(-1)
+
+    result, findings = run(shares, -torch.rand(32, 64).to(BF16), codegen=True)
+    assert not result.any() and findings == {("narrow-accumulator", True)}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_backward_of_a_maximum_finds_its_total(device):
+    """Each column's gradient goes to the terms of its largest totals, and adds up to their number for one total."""
+
+    def readout(messages, nodes):
+        return messages.new_zeros(4, 8).index_add(0, nodes, messages).relu().amax(0)
+
+    messages = torch.rand(128, 8, device=device).to(BF16).requires_grad_()
+    result, findings = run(readout, messages, torch.arange(128, device=device) % 4, codegen=True)
+    (gradient,) = torch.autograd.grad(result.sum(), messages)
+    torch.testing.assert_close(gradient.float().sum(0).cpu(), torch.full((8,), 32.0), rtol=2**-8, atol=0)
+    assert findings == {("narrow-accumulator", True)}
 
 
 SCORES = {
@@ -207,3 +244,23 @@ def test_masked_log_probabilities_stay_as_low_as_they_were():
     first, second = flags(4, 8), flags(4, 8)
     result, findings = run(lambda *inputs: masked(*inputs).log_softmax(-1), data(4, 8), first, second)
     assert torch.equal(result > LOWEST, first & second) and findings == {(MASK, True)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("probability", [torch.sigmoid, lambda x: x.softmax(-1)], ids=["sigmoid", "softmax"])
+def test_a_student_that_equals_its_teacher_has_no_divergence(probability, dtype):
+    def divergence(student, teacher):
+        return F.kl_div(probability(student).log().t(), probability(teacher).t(), reduction="batchmean")
+
+    logits = data(4, 8, dtype=dtype, scale=10)
+    result, findings = run(divergence, logits, logits.clone(), codegen=True)
+    assert result == 0 and findings == {(LOG, True)}
+
+
+def test_the_divergence_of_a_sigmoid_from_itself_has_no_gradient():
+    def divergence(x):
+        return F.kl_div((p := x.sigmoid()).log(), p, reduction="sum")
+
+    x = leaf(4, 8, scale=20)
+    result, findings = run(divergence, x, codegen=True)
+    assert not torch.autograd.grad(result, x)[0].any() and findings == {(LOG, True)}

@@ -231,3 +231,21 @@ def test_copied_state_holds_one_tensor_twice():
     want, before = program(state), scale.clone()
     assert torch.equal(compiled(program, spy, fullgraph=False)(state), want) and torch.equal(scale, before)
     assert not spy.findings
+
+
+def test_a_view_that_is_returned_still_shares_memory_with_a_widened_base():
+    def program(x):
+        total = x.cumsum(-1)
+        earlier = total[:, :-1]
+        return total, earlier, total[:, 1:] - earlier
+
+    keeps(program, data(4, 64, dtype=BF16), repaired=["narrow-accumulator"], codegen=True)
+
+
+def test_as_strided_reads_around_a_view_in_the_region():
+    def program(x):
+        total = x.cumsum(-1)
+        later = total[:, 1:]
+        return later - total[:, :-1], later.as_strided((4, 8), (64, 1)) + 0
+
+    keeps(program, data(4, 64, dtype=BF16), reported=["narrow-accumulator"], codegen=True)

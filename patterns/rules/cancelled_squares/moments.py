@@ -126,13 +126,14 @@ def _part_of_a_batch(steps: list[Value]) -> _Average | None:
     """One of several tensors that are concatenated, convolved in one call and taken apart again."""
     part = steps[0]
     whole, *views = paths.trail(part, paths.is_view)
-    if not _is_window(whole) or whole.operand.op is not ops.CAT or not part.shape or not part.numel:
+    window, *roundings = _trail(whole)
+    if not _is_window(window) or window.operand.op is not ops.CAT or not part.shape or not part.numel:
         return None
-    batch = whole.operand.operands
-    is_even = all(x.shape == (part.shape[0], *whole.operand.shape[1:]) for x in batch)
+    batch = window.operand.operands
+    is_even = all(x.shape == (part.shape[0], *window.operand.shape[1:]) for x in batch)
     index, rest = divmod(part.offset - whole.offset, part.shape[0] * whole.strides[0])
     is_aligned = part.shape[1:] == whole.shape[1:] and part.storage == whole.storage and not rest
-    return _Average(batch[index], [whole, *views, *steps[1:]]) if is_even and is_aligned else None
+    return _Average(batch[index], [window, *roundings, *views, *steps[1:]]) if is_even and is_aligned else None
 
 
 def _making_of(weights: Value) -> list[Value]:

@@ -22,7 +22,6 @@ from fixed_inductor.patterns import (
 from fixed_inductor.patterns.rules.narrow_accumulator.kernel_form import FEW, judge_total
 
 _ADDITIONS = (ops.ADD, ops.SUB, ops.SCALED_ADD, ops.SCALED_SUB, ops.ADDCMUL)
-_SCATTERS = (ops.INDEX_ADD, ops.SCATTER_ADD, ops.SCATTER_REDUCE, ops.INDEX_PUT_ADD)
 
 
 class NarrowAccumulator(Rule):
@@ -51,7 +50,7 @@ class NarrowAccumulator(Rule):
 
     name = "narrow-accumulator"
     advice = "keep the total in float32, and cast it once at the end"
-    pattern = Op(_ADDITIONS) | Op((ops.CUMSUM, *_SCATTERS), dtype=HALF)
+    pattern = Op(_ADDITIONS) | Op((ops.CUMSUM, *ops.SCATTERED_SUMS), dtype=HALF)
     kernel_pattern = Op((ops.SUM, ops.CUMSUM, ops.ADD, ops.SUB, ops.ATOMIC), dtype=HALF)
 
     def judge(self, match: Match, facts: Facts) -> Verdict:

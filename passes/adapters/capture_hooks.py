@@ -122,7 +122,7 @@ def _call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any,
 
 
 def _skip_recast(trace: _Trace, tx: Any, tensor: Any, result: Any, arguments: tuple[Any, ...]) -> Any:
-    """`result`, the cast of `tensor`, or else `tensor` itself on the device of that result."""
+    """`result`, the cast of `tensor`, or else a copy of `tensor` on the device of that result."""
     if getattr(result, "dtype", None) not in INTEGERS or not tensor.dtype.is_floating_point:
         return result
     owner = next(filter(None, (_dtype_owner(trace, argument) for argument in arguments)), None)
@@ -131,7 +131,9 @@ def _skip_recast(trace: _Trace, tx: Any, tensor: Any, result: Any, arguments: tu
     kept = _kept_casts(tx).get(_line_of(cast))
     if not is_borrowed or not trace.listener.skips_cast(cast, owner, CapturedGraphs(tx.output), kept):
         return result
-    moved = tensor.call_method(tx, "to", [type(result).build(tx, result.device)], {})
+    moved = tensor.call_method(
+        tx, "to", [type(result).build(tx, result.device)], {"copy": type(result).build(tx, True)}
+    )
     node = moved.as_proxy().node
     trace.listener.stands_for_cast(node, cast)
     trace.skipped.add(node)

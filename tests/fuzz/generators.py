@@ -351,7 +351,7 @@ def lookup(p):
     if p.pick(False, True):
         a, b = p.floats(dtype, p.rows, 2, sizes=(1,)), p.floats(dtype, 2, p.columns, sizes=(1,))
         y = p.let(f"{y} + F.embedding({ids}, {a}) @ {b} * 2")
-    return p.let(f"{y}.to({ids}.dtype)", f"{y}.type_as({ids})", meant=y)
+    return p.let(f"{y}.to({ids}.dtype)", f"{y}.type_as({ids})", meant=f"{y}.clone()")
 
 
 @generates("stacked-fp8-scale")

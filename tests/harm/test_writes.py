@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fixed_inductor.lowering.quantized_tensor import quantize
 from fixed_inductor.testing import assert_keeps_contract, assert_left_alone
-from fixed_inductor.testing.running import compiled
+from fixed_inductor.testing.running import compiled, evaluate
 from fixed_inductor.testing.spy import Spy
 from harm.support import (
     AMAX,
@@ -285,3 +285,15 @@ def test_masked_scores_are_kept_for_the_next_layer():
         return scores.softmax(-1)
 
     keeps(program, data(3, 5, dtype=F16), flags(3, 5), data(3, 5, dtype=F16), repaired=[MASK])
+
+
+def test_a_skipped_cast_still_copies():
+    def program(ids, table):
+        rows = F.embedding(ids, table)
+        kept = rows.to(ids.dtype)
+        rows[0] = 0
+        return kept, rows
+
+    ids, table = torch.tensor([1, 0]), data(2, 8)
+    kept, rows = evaluate(program, (ids, table), Spy())
+    assert torch.equal(kept, table[ids]) and not rows[0].any()

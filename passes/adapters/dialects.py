@@ -99,7 +99,13 @@ class Forward(_Dialect):
         return ops.TRANSFORMED if is_ragged or _is_transformed(example) else None
 
     def obstacle(self, node: Node) -> str | None:
-        return None
+        return "the graph has dual tensors, and repairs have no forward-mode derivative" if self._has_duals else None
+
+    @cached_property
+    def _has_duals(self) -> bool:
+        """`torch.func.jvp` makes them too, but its values are transformed, and so are left to the joint graph."""
+        duals = (node for node in self._root.nodes if getattr(node.target, "__name__", None) == "_make_dual")
+        return any(not _is_transformed(self.example(node)) for node in duals)
 
     @cached_property
     def _arguments(self) -> dict[int, tuple[str, Any] | None]:

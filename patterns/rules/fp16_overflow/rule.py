@@ -1,6 +1,7 @@
 import dataclasses
 import math
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -62,7 +63,8 @@ class Fp16Overflow(Rule):
 
     **Left alone.** A large value that something else reads; a result that is tested for infinity, or that saturates
     in an `exp` or a `tanh`; values known to be small, such as probabilities and masks; a mere halving; a matmul with
-    a weight, which is a layer and not a statistic; a scaled square that is added in place, which may be an `addcmul_`.
+    a weight, which is a layer and not a statistic; a scaled square that is added in place, which may be an `addcmul_`;
+    a value that is subtracted from an fp16 number under a root, and so is no larger.
 
     **In a Triton kernel** it finds an fp16 square that is then divided or widened, or any product that is widened for
     a sum, and computes it in fp32. A `tl.dot` and a factor that is cast down on purpose are left alone.
@@ -109,6 +111,8 @@ def _judge(value: Value) -> Verdict:
         return LeftAlone("torch 2.11 traces addcmul_ like this, which computes in float32")
     if any(_shrinks(reader) and abs(_scale([*steps, reader])) >= 1 for reader, steps in uses):
         return LeftAlone("it is scaled up as much as down")
+    if all(_is_root(reader) and _is_taken_from_a_narrow_number(steps) for reader, steps in uses):
+        return LeftAlone("it is no larger than the float16 number that it is subtracted from, whose rounding it shares")
     if facts.is_checked(value, Failure.INFINITY):
         return LeftAlone("the program tests the result for infinity")
     if kind == "matmul" and any(reader.op is ops.MEAN for reader in reliefs):
@@ -232,6 +236,14 @@ def _saturates(relief: Value) -> bool:
         (reader.has(Trait.SATURATES) or reader.op is ops.EXP) and _LARGEST * abs(_scale([relief, *steps])) > 20
         for reader, steps in paths.readers(relief, lambda step: _carries(step) or _shrinks(step))
     )
+
+
+def _is_taken_from_a_narrow_number(steps: list[Value]) -> bool:
+    """Whether a trail goes through `n - value`, with `n` in fp16, and then keeps its sign."""
+    for index, (value, step) in enumerate(pairwise(steps), 1):
+        if step.op is ops.SUB and step.operands[1] is value and paths.origin(step.operand).dtype == torch.float16:
+            return all(paths.rearranges(x) or x.op in (ops.ADD, ops.CLAMP) for x in steps[index + 1 :])
+    return False
 
 
 def _is_added_in_place(scaled: Value) -> bool:

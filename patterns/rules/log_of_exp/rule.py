@@ -105,7 +105,9 @@ def _target_of(divergence: Value, prediction: Value) -> Term | None:
     """The target that a `kl_div` compares `prediction` with, if the logarithm that it takes has a stable form too."""
     if divergence.op is not ops.KL_DIV or divergence.option("log_target") or divergence.obstacle:
         return None
-    target = term_of(divergence.operands[1]) if divergence.operand is prediction else None
+    if divergence.operand is not prediction or prediction.shape != divergence.operands[1].shape:
+        return None  # "batchmean" divides by the prediction's first size, so that must not be broadcast.
+    target = term_of(divergence.operands[1])
     return target if target and any(map(_has_stable_form, target.in_order())) else None
 
 

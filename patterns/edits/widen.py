@@ -86,7 +86,8 @@ class _Widening:
         if op_of(value.node.target) is ops.CAST:  # Even one that is part of a decomposed op.
             dtype = torch.float32 if value.dtype in HALF else value.dtype
             twin = cast(value, self._known(value.operand) or value.operand, dtype, value.device)
-            is_apart = twin.grad_scope != value.grad_scope or twin.is_written  # Under `no_grad`, a cast also detaches.
+            # Under `no_grad` a cast also detaches, unless it changes nothing.
+            is_apart = twin.is_written or (twin.requires_grad and not value.requires_grad)
             return insert(value, torch.clone, twin) if is_apart else twin
         operands = {i: self._wide(x, value) for i, x in enumerate(value.operands) if x.dtype in HALF or x in self.twins}
         names_dtype = value.option("dtype") in HALF or (value.has(Trait.FACTORY) and value.dtype in HALF)
@@ -125,7 +126,7 @@ def _round_for_outside_readers(value: Value, twins: Mapping[Value, Value]) -> No
     if all(reader.op is ops.CAST and reader.dtype == twin.dtype != value.dtype for reader, _ in outside):
         for reader, wide in outside:
             substitute(reader, wide)
-    if twin.dtype != value.dtype and _is_stored(value, [reader for reader, _ in outside]):
+    if twin.dtype != value.dtype and _needs_firm_rounding(value, [reader for reader, _ in outside]):
         rounded = insert(value, lambda x: firm_cast(x, value.example.dtype), twin)
     else:
         rounded = cast(value, twin, value.dtype)
@@ -137,14 +138,17 @@ def _round_for_outside_readers(value: Value, twins: Mapping[Value, Value]) -> No
     redirect(value, rounded)
 
 
-def _is_stored(value: Value, outside: list[Value]) -> bool:
-    """Whether stock Inductor writes the value to memory, so that its readers agree, or it is to be ranked.
+def _needs_firm_rounding(value: Value, outside: list[Value]) -> bool:
+    """Whether stock Inductor stores the value, so that its readers agree, or it may be held against its own maximum.
 
-    Elsewhere stock may skip the rounding, and so be more exact than the source, or stay finite. We must too.
+    Elsewhere stock may skip the rounding, and so stay finite, or tell apart what would tie. We must too.
     """
     source = origin(value, lambda step: step.has(Trait.MOVES) and step.op is not ops.WHERE)
     is_scanned_by_aten = source.op is ops.CUMSUM and source.example.is_cpu
     if source.has(Trait.CONTRACTS) or source.op in ops.SCATTERED_SUMS or is_scanned_by_aten:
         return True
-    later = reach(outside, lambda step: step.users if _hands_on(step) else ())
-    return any((step.has(Trait.PICKS) and step.has(Trait.REDUCES)) or step.op in _RANKINGS for step in later)
+    later = list(reach(outside, lambda step: step.users if _hands_on(step) else ()))
+    if any(step.op in (ops.TOPK, ops.SORT, ops.MEDIAN, *_RANKINGS) for step in later):  # These read memory.
+        return True
+    has_extreme = any(step.has(Trait.PICKS) and step.has(Trait.REDUCES) for step in later)
+    return has_extreme and not any(step.op in (ops.ARGMAX, ops.ARGMIN) for step in later)

@@ -60,7 +60,7 @@ WRITES = [
 ]
 NO_GRAD = "with torch.no_grad(): "
 READERS = ["{x}", "{x}[0]", "{x} * 2", "{x}.float()", "{x}.float().sum()", "{x}.isfinite()"]
-READERS += ["({x}.float().abs() == {x}.abs().amax(-1, keepdim=True)).any(-1)"]
+READERS += ["({x}.float().abs() < {x}.abs().amax(-1, keepdim=True)).all(-1)"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,8 +133,9 @@ class Draft:
         return self.input(self.random(*shape) > 0.5)
 
     def let(self, *spellings, meant=None, is_private=False):
-        """A new value, in one of its spellings and in its surroundings. A private one gets no second reader."""
-        return self._surround(self.plain(*spellings, meant=meant, scope=self.pick(*[""] * 24, NO_GRAD)), is_private)
+        """A new value, in one of its spellings and in its surroundings. A private one gets no reader or `no_grad`."""
+        scope = "" if is_private else self.pick(*[""] * 24, NO_GRAD)
+        return self._surround(self.plain(*spellings, meant=meant, scope=scope), is_private)
 
     def plain(self, *spellings, meant=None, scope=""):
         name, written = f"v{len(self._lines)}", self.pick(*spellings)
@@ -158,8 +159,8 @@ class Draft:
             return x
         match self.pick(*[None] * 14, "view", "view", "mask", "write", "write", "later write", "reader", "store"):
             case "view":
-                view = self.plain(self.pick(*VIEWS).format(x=x), scope=self.pick("", "", NO_GRAD))
-                return self._surround(view, is_private)
+                scope = "" if is_private else self.pick("", "", NO_GRAD)
+                return self._surround(self.plain(self.pick(*VIEWS).format(x=x), scope=scope), is_private)
             case "mask" if self[x].dtype in (FP16, BF16, FP32):
                 return self.plain(self.pick(*MASKS).format(x=x, mask=self.mask(*self[x].shape)))
             case "write":

@@ -264,3 +264,30 @@ def test_the_divergence_of_a_sigmoid_from_itself_has_no_gradient():
     x = leaf(4, 8, scale=20)
     result, findings = run(divergence, x, codegen=True)
     assert not torch.autograd.grad(result, x)[0].any() and findings == {(LOG, True)}
+
+
+def test_a_point_is_at_no_distance_from_itself_with_lengths_that_are_given():
+    """The products are whole numbers that fp32 holds, so they round to fp16 as the given lengths did."""
+
+    def distances(x, lengths):
+        return (lengths[:, None] + lengths - 2 * x @ x.T).sqrt().diagonal()
+
+    x = torch.randint(10, 20, (32, 16)).to(F16)
+    result, findings = run(distances, x, x.float().square().sum(-1).half(), codegen=True)
+    assert not result.any() and not findings
+
+
+def test_a_maximum_tells_apart_what_only_the_rounding_would_tie():
+    def best(x):
+        variance = x.square().mean(-1) - x.mean(-1).square()
+        return variance.max(0).indices
+
+    x = (torch.tensor([[1.0], [3], [2]]) * torch.tensor([300.0, -300])).to(F16)
+    assert run(best, x, codegen=True)[0] == 1
+
+
+def test_a_prediction_that_is_broadcast_keeps_its_batch_size():
+    def divergence(prior, logits):
+        return F.kl_div(prior.softmax(-1).log(), logits.softmax(-1), reduction="batchmean")
+
+    keeps(divergence, leaf(1, 16), leaf(8, 16), repaired=[LOG])

@@ -5,6 +5,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from fixed_inductor.testing import assert_left_alone
@@ -329,3 +330,21 @@ def test_a_cast_under_no_grad_still_stops_the_gradient_of_a_logarithm():
         return target.log() * x
 
     keeps(program, leaf(4, 8), repaired=[LOG], codegen=True)
+
+
+def test_dual_tensors_are_only_reported():
+    def program(x, tangent):
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual((forward_ad.make_dual(x, tangent).exp() + tangent.exp()).log()))
+
+    keeps(program, data(4, 8), data(4, 8), reported=[LOG])
+
+
+def test_a_cast_that_changes_nothing_keeps_the_gradient_under_no_grad():
+    def program(x):
+        mean = x.mean(-1, keepdim=True)
+        with torch.no_grad():
+            mean = mean.to(x.dtype)
+        return x - mean
+
+    keeps(program, leaf(4, 64, dtype=BF16), repaired=[DOWNCAST])

@@ -231,3 +231,17 @@ def test_positions_are_cast_to_the_dtype_of_a_recast_embedding():
         return F.embedding(ids, table, padding_idx=0) + positions
 
     assert_cured(program, torch.tensor([0, 2, 2]), leaf(3, 8), leaf(3, 8), exact=exact, repaired=[RECAST])
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_a_distance_from_itself_under_a_lost_epsilon_has_a_finite_gradient(codegen):
+    """Whole numbers cancel exactly, which leaves the epsilon alone under the root."""
+
+    def distances(x):
+        lengths = x.square().sum(-1)
+        return (lengths[:, None] + lengths - 2 * x @ x.T + 1e-12).sqrt()
+
+    x = torch.randint(-4, 5, (6, 16)).half().requires_grad_()
+    _, want = evaluate(distances, in_float64([x]))
+    _, got = evaluate(distances, [x], Spy(codegen))
+    torch.testing.assert_close(got.double(), want, rtol=2**-8, atol=2**-6)

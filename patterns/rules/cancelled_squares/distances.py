@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -23,6 +24,8 @@ from fixed_inductor.patterns.rules.cancelled_squares.squares import factors
 
 #: A constant below this is an epsilon. It does not outweigh the rounding of large squares.
 _EPSILON = 1e-3
+#: fp16's smallest number. At an epsilon below it, the root is so steep that the gradients of the terms overflow.
+_FP16_FLOOR = 2.0**-24
 #: Two lengths, a product, and some constants. Sums that share their parts have exponentially many.
 _MOST_TERMS = 8
 
@@ -34,13 +37,20 @@ def judge_distance(root: Value, squared: Value) -> Verdict:
         return LeftAlone("it only ranks, and argmin takes a NaN for the least")
     if not root.requires_grad and facts.is_handled(root, Failure.NAN):
         return LeftAlone("the program handles the result")
-    repair = Repair("the distance and its gradient are 0 there", lambda: replace(root, _floored_root, squared))
+    floored = partial(_floored_root, _FP16_FLOOR if _was_float16(root) else 0.0)
+    repair = Repair("the distance and its gradient are 0 there", lambda: replace(root, floored, squared))
     return Defect(root, "for points that are close, an expanded square falls below 0, and its root is NaN", repair)
 
 
-def _floored_root(x: Tensor) -> Tensor:
-    is_zero = (x <= 0) & ~x.isinf()
-    return torch.where(is_zero, 0.0, torch.where(is_zero, 1.0, x).sqrt())
+def _was_float16(root: Value) -> bool:
+    """In the source. Another repair may have widened it since."""
+    return any(x.dtype == torch.float16 for x in (paths.upstream(root) if root.is_inserted else [root]))
+
+
+def _floored_root(floor: float, x: Tensor) -> Tensor:
+    """Up to `floor`, it has no gradient."""
+    is_flat = (x <= floor) & ~x.isinf()
+    return torch.where(is_flat, x.detach().relu().sqrt() if floor else 0.0, torch.where(is_flat, 1.0, x).sqrt())
 
 
 def _is_expanded_square(value: Value) -> bool:

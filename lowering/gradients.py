@@ -59,12 +59,6 @@ class _WideBmm(torch.autograd.Function):
         return _gradients(ctx, grad.to(ctx.saved_tensors[0].dtype), 1.0)
 
 
-def _firm_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    narrow = x.to(dtype)
-    bits = ~~narrow.detach().view(torch.int16)  # Inductor would cancel two views with nothing between them.
-    return with_gradient(bits.view(dtype), narrow)
-
-
 def _gradients(ctx: Any, grad: Tensor, scale: float) -> tuple[Tensor | None, Tensor | None]:
     (a, b), (needs_a, needs_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
     return scaled_bmm(grad, b.mT, scale) if needs_a else None, scaled_bmm(a.mT, grad, scale) if needs_b else None
@@ -76,8 +70,6 @@ def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 _LIBRARY.define("with_gradient(Tensor value, Tensor surrogate) -> Tensor")
 _LIBRARY.impl("with_gradient", _WithGradient.apply, "CompositeImplicitAutograd")
-_LIBRARY.define("firm_cast(Tensor input, ScalarType dtype) -> Tensor")
-_LIBRARY.impl("firm_cast", _firm_cast, "CompositeImplicitAutograd")
 _LIBRARY.define("pin_layout(Tensor heads) -> Tensor")
 _LIBRARY.impl("pin_layout", _PinLayout.apply, "CompositeImplicitAutograd")
 _LIBRARY.define("scaled_bmm(Tensor a, Tensor b, float scale) -> Tensor")
@@ -89,16 +81,6 @@ _LIBRARY.impl("wide_bmm", _WideBmm.apply, "CompositeImplicitAutograd")
 def with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
     """`value`, whose gradient goes to `surrogate`, a tensor of the same shape and dtype. Nothing is saved for it."""
     result: Tensor = torch.ops.fixed_inductor.with_gradient.default(value.detach(), surrogate)
-    return result
-
-
-def firm_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast to half precision that rounds for every reader. Inductor skips a plain one for the readers that it fuses.
-
-    The backward of `amax` is such a reader: it looks for the elements that equal the stored result, and divides by
-    their number.
-    """
-    result: Tensor = torch.ops.fixed_inductor.firm_cast.default(x, dtype)
     return result
 
 

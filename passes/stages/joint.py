@@ -26,7 +26,7 @@ from fixed_inductor.patterns.verdicts import Defect, Verdict
 
 #: Ours, which hide nothing that the forward stage has not seen.
 _PLAIN = {f"fixed_inductor::{name}" for name in ("with_gradient", "pin_layout", "scaled_bmm", "wide_bmm", "snapshot")}
-_PLAIN |= {f"fixed_inductor::{name}" for name in ("firm_cast", "open_gate", "close_gate")}
+_PLAIN |= {f"fixed_inductor::{name}" for name in ("firm_cast", "floored_difference", "open_gate", "close_gate")}
 
 
 class JointStage:

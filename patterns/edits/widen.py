@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from fixed_inductor.lowering.gradients import firm_cast
+from fixed_inductor.lowering.rounding import firm_cast
 from fixed_inductor.patterns import ops
 from fixed_inductor.patterns.analysis.paths import is_view, origin, readers, trail
 from fixed_inductor.patterns.edits.replace import cast, editable, in_graph, insert, redirect, repeat, substitute

@@ -291,3 +291,15 @@ def test_a_prediction_that_is_broadcast_keeps_its_batch_size():
         return F.kl_div(prior.softmax(-1).log(), logits.softmax(-1), reduction="batchmean")
 
     keeps(divergence, leaf(1, 16), leaf(8, 16), repaired=[LOG])
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_a_widened_difference_is_below_zero_only_where_it_is_so_in_float16(codegen):
+    """In the first column, 1 - (1 + 2^-12) is 0 in fp16. In the second, the NaN means that there is no solution."""
+
+    def root(a, b):
+        return (a.square().sum(0) - b.square().sum(0)).sqrt()
+
+    a, b = torch.tensor([[[1, 1], [0, 0]], [[1, 1], [2**-6, 1]]], dtype=F16)
+    result, findings = run(root, a, b, codegen=codegen)
+    assert result[0] == 0 and result[1].isnan() and findings == {(OVERFLOW, True)}

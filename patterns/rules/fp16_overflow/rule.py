@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fixed_inductor.lowering.gradients import scaled_bmm, with_gradient
+from fixed_inductor.lowering.rounding import floored_difference
 from fixed_inductor.patterns import (
     Defect,
     Facts,
@@ -150,7 +151,21 @@ def _repair(value: Value, uses: Uses, scores: Scores | None) -> Repair:
             return Repair(early, partial(_scale_queries, scores))
         if all(_has_given_scale(reader) for reader, _ in uses):
             return Repair(early, lambda: _resume(value, product.unrounded(), uses))
-    return Repair("it is computed in float32", lambda: widen(_region(value, uses)))
+    return Repair("it is computed in float32", partial(_widen, value, uses))
+
+
+def _widen(value: Value, uses: Uses) -> None:
+    """Terms that fp16 rounds to one number may differ in fp32, which must not turn the root of 0 into a NaN."""
+    for step in filter(_is_difference_under_a_root, sorted(set(_region(value, uses)))):
+        replace(step, floored_difference, *step.operands)
+    widen(_region(value, uses))
+
+
+def _is_difference_under_a_root(step: Value) -> bool:
+    if step.op is not ops.SUB or step.dtype != torch.float16 or any(x.is_number for x in step.operands):
+        return False
+    later = paths.readers(step, lambda x: _carries(x) and x.op not in (ops.CLAMP, ops.ABS, ops.MAXIMUM))
+    return any(x.op is ops.SQRT or (x.op is ops.POW and _is_root(x)) for x, _ in later)
 
 
 def _is_small(scale: Tensor) -> bool:

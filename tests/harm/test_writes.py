@@ -297,3 +297,13 @@ def test_a_skipped_cast_still_copies():
     ids, table = torch.tensor([1, 0]), data(2, 8)
     kept, rows = evaluate(program, (ids, table), Spy())
     assert torch.equal(kept, table[ids]) and not rows[0].any()
+
+
+def test_masked_scores_that_are_written_by_index_are_not_saved_rounded():
+    def program(scores, future, padding):
+        scores = scores + future.half() * -65504.0
+        scores[0] = 0
+        return (scores + torch.where(padding, torch.finfo().min, 0.0).half()).softmax(-1)
+
+    scores = data(3, 16, dtype=F16).requires_grad_()
+    keeps(program, scores, flags(3, 16), flags(3, 16), reported=[MASK], codegen=True)

@@ -71,12 +71,19 @@ def floor_scores(softmax: Value) -> None:
     def in_lost_rows(floored: Tensor, x: Tensor) -> Tensor:
         return torch.where(x.detach().amax(softmax.option("dim"), keepdim=True) == -math.inf, floored, x)
 
+    if softmax.requires_grad and softmax.dtype in HALF and any(map(_stores_masked_scores, paths.upstream(softmax))):
+        raise CannotRepair("backward would save scores that overflow, and the softmax would read them rounded and not")
     scores = _floored(softmax.operand, softmax)
     shows_masked_scores = softmax.op is ops.LOG_SOFTMAX and softmax.numel
     if shows_masked_scores and softmax.option("dim") is not None:
         scores = insert(softmax, in_lost_rows, scores, softmax.operand)
     options = {name: x for name, x in (("dtype", scores.dtype), ("half_to_float", False)) if softmax.option(name)}
     substitute(softmax, repeat(softmax, {0: scores}, None, **options))
+
+
+def _stores_masked_scores(step: Value) -> bool:
+    """Backward computes an fp32 softmax again, from the last value that it cannot compute, such as an indexed write."""
+    return step.op is ops.SETITEM and step.operand.dtype == torch.float16 and bool(mask_in(step.operand).constant)
 
 
 def floor_shifted_scores(shifted: Value) -> None:

@@ -1,6 +1,7 @@
 """fp16 attention, as textbooks and as transformers write it, against stock Inductor on the same source."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,28 +25,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None) -> Tensor:
     return (scores if keep is None else scores + (1 - keep) * -1e9).softmax(-1) @ v
 
 
+def attend_filled(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
+    return (q @ k.mT / math.sqrt(q.size(-1))).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+
+def _alone(work: str, program: Callable[..., Tensor], width: int, keep: Tensor | None, trains: bool) -> Comparison:
+    heads = [torch.randn(4, 16, 2048, width, device=DEVICE).half().requires_grad_(trains) for _ in range(3)]
+    works = [repaired(RULE, program, *heads, keep), stock(program, *heads, keep)]
+    ours, peer = (training(each, heads) if trains else each for each in works)
+    return Comparison(f"{work}{', forward and backward' * trains}", ours, {SHIPPED: peer}, with_memory=True)
+
+
 def textbook(width: int, trains: bool = False, is_masked: bool = False) -> Comparison:
     """Stock Inductor fuses these too."""
-    heads = [torch.randn(4, 16, 2048, width, device=DEVICE).half().requires_grad_(trains) for _ in range(3)]
     keep = (torch.rand(4, 1, 1, 2048, device=DEVICE) < 0.9).half() if is_masked else None
-    works = [repaired(RULE, attend, *heads, keep), stock(attend, *heads, keep)]
-    ours, peer = (training(work, heads) if trains else work for work in works)
-    work = f"textbook attention, heads of {width}{', masked' * is_masked}{', forward and backward' * trains}"
-    return Comparison(work, ours, {SHIPPED: peer}, with_memory=True)
+    return _alone(f"textbook attention, heads of {width}{', masked' * is_masked}", attend, width, keep, trains)
 
 
 def filled(trains: bool) -> Comparison:
     """A boolean mask in a tensor, as small GPTs keep it. Stock Inductor does not fuse this."""
-
-    def program(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
-        return (q @ k.mT / math.sqrt(q.size(-1))).masked_fill(~keep, -math.inf).softmax(-1) @ v
-
-    heads = [torch.randn(4, 16, 2048, 64, device=DEVICE).half().requires_grad_(trains) for _ in range(3)]
     keep = torch.ones(2048, 2048, dtype=torch.bool, device=DEVICE).tril()
-    works = [repaired(RULE, program, *heads, keep), stock(program, *heads, keep)]
-    ours, peer = (training(work, heads) if trains else work for work in works)
-    work = f"attention under masked_fill, heads of 64{', forward and backward' * trains}"
-    return Comparison(work, ours, {SHIPPED: peer}, with_memory=True)
+    return _alone("attention under masked_fill, heads of 64", attend_filled, 64, keep, trains)
 
 
 def model(name: str, trains: bool = False) -> Comparison:

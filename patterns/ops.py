@@ -328,7 +328,12 @@ ADD = _op(
 SUB = _op(
     "sub",
     T.ELEMENTWISE | _ADDS,
-    {"sub subtract": f"{_PAIR} alpha", "rsub": f"{_SWAPPED} alpha", "tl.sub": _TRITON_PAIR},
+    {
+        "sub subtract": f"{_PAIR} alpha",
+        "rsub": f"{_SWAPPED} alpha",
+        "fixed_inductor::floored_difference": _PAIR,
+        "tl.sub": _TRITON_PAIR,
+    },
     fold=operator.sub,
 )
 #: With an `alpha` other than 1 or -1.
@@ -556,7 +561,6 @@ DEQUANTIZE_4BIT = _op(
 DEQUANTIZE_BLOCKWISE = _op("bitsandbytes::dequantize_blockwise", spellings="A:0 absmax:1 code:2 blocksize dtype")
 #: The first operand's values, with the second's gradient.
 WITH_GRADIENT = _op("fixed_inductor::with_gradient", T.ELEMENTWISE | _MOVES, "value:0 surrogate@1")
-_spell(SUB, {"fixed_inductor::floored_difference": _PAIR})
 #: The two ends of a step that keeps a zero gradient zero. Each passes its first operand on.
 OPEN_GATE = _op("fixed_inductor::open_gate", T.ELEMENTWISE | _MOVES, "input:0")
 CLOSE_GATE = _op("fixed_inductor::close_gate", T.ELEMENTWISE | _MOVES, "input:0 token")

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from fixed_inductor.patterns import ops
-from fixed_inductor.patterns.graph.calls import op_of
+from fixed_inductor.patterns.graph.calls import op_of, spelling_of
 from fixed_inductor.patterns.ops import Trait
 from fixed_inductor.patterns.value import Input
 
@@ -104,7 +104,7 @@ class Forward(_Dialect):
     @cached_property
     def _has_duals(self) -> bool:
         """`torch.func.jvp` makes them too, but its values are transformed, and so are left to the joint graph."""
-        duals = (node for node in self._root.nodes if getattr(node.target, "__name__", None) == "_make_dual")
+        duals = (node for node in self._root.nodes if spelling_of(node.target) == "_make_dual")
         return any(not _is_transformed(self.example(node)) for node in duals)
 
     @cached_property

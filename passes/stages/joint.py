@@ -25,8 +25,8 @@ from fixed_inductor.patterns.value import Value
 from fixed_inductor.patterns.verdicts import Defect, Verdict
 
 #: Ours, which hide nothing that the forward stage has not seen.
-_PLAIN = {f"fixed_inductor::{name}" for name in ("with_gradient", "pin_layout", "scaled_bmm", "wide_bmm", "snapshot")}
-_PLAIN |= {f"fixed_inductor::{name}" for name in ("firm_cast", "floored_difference", "open_gate", "close_gate")}
+_PLAIN_NAMES = "with_gradient pin_layout scaled_bmm wide_bmm snapshot firm_cast floored_difference open_gate close_gate"
+_PLAIN = {f"fixed_inductor::{name}" for name in _PLAIN_NAMES.split()}
 
 
 class JointStage:

@@ -54,6 +54,7 @@ class LogOfExp(Rule):
 
     **Repair.** `logsigmoid`, `log_softmax`, softplus, `logsumexp` or `log(-expm1(x))` takes its place, with that
     function's gradient. A sum whose terms are all masked has the gradient 0. `p * log(p)` is 0 where `p` is 0.
+    An `F.kl_div` that reads the logarithm takes its target's by the same route.
 
     **Left alone.** An added epsilon; a clamp or a `where` that guards the logarithm, before or after; an exponent that
     is known to be safe, such as `-abs(x)` or `x - x.max()`; a result that is tested for infinity; `F.kl_div` with a
@@ -92,13 +93,18 @@ class LogOfExp(Rule):
 
 def _stabilise(log: Value, argument: Term) -> None:
     stable = logarithm(argument, log)
-    for reader, steps in list(paths.readers(log, paths.rearranges)) if log.op in (ops.LOG, ops.LOG1P) else ():
-        if target := _target_of(reader, steps[-1]):
-            from_logarithms(reader, replay(steps, stable), logarithm(target, log))
+    if log.op in (ops.LOG, ops.LOG1P):
+        _stabilise_divergences(log, stable)
     if log.op is ops.XLOGY:
         replace(log, lambda x, y: x * torch.where((x == 0) & y.isinf(), 0.0, y), log.operand, stable)
     else:
         replace(log, lambda y: y if _BASES[log.op] == 1 else y / _BASES[log.op], stable)
+
+
+def _stabilise_divergences(log: Value, stable: Value) -> None:
+    for reader, steps in list(paths.readers(log, paths.rearranges)):
+        if target := _target_of(reader, steps[-1]):
+            from_logarithms(reader, replay(steps, stable), logarithm(target, log))
 
 
 def _target_of(divergence: Value, prediction: Value) -> Term | None:
